@@ -1,0 +1,187 @@
+"""What a search produces and the database keeps, as plain values."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from metasched.target import Target
+from metasched.workload import Matmul
+
+Decisions = Mapping[str, int]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def kernel_key(space: str, decisions: Decisions) -> str:
+    """Identifies a kernel among those of one workload and target."""
+    return digest([space, dict(decisions)])
+
+
+class Status(StrEnum):
+    OK = "ok"
+    BUILD_ERROR = "build_error"
+    WRONG_RESULT = "wrong_result"
+    TIMEOUT = "timeout"
+    RUN_ERROR = "run_error"  # the device or the runtime reported a fault
+    CRASH = "crash"  # the runner process died
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What the runner found. Only a kernel that passed its checks has a time."""
+
+    status: Status
+    seconds: float | None = None
+    error: str | None = None
+    method: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial: a generated kernel and its fate.
+
+    From `Database.best`, `seconds` and `method` are those of the latest race, unless `provisional`.
+    """
+
+    id: int
+    workload: Matmul
+    target: Target
+    space: str
+    decisions: Decisions
+    status: Status
+    seconds: float | None
+    error: str | None
+    method: str | None
+    strategy: str
+    versions: Mapping[str, str]
+    created_at: datetime
+    trace: str = field(repr=False)
+    provisional: bool = True
+    baseline: "Baseline | None" = None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.workload.flops / self.seconds / 1e12 if self.seconds else None
+
+    @property
+    def speedup(self) -> float | None:
+        """The vendor's time over this one, both from one race."""
+        return self.baseline.seconds / self.seconds if self.baseline and self.seconds else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "workload": self.workload.describe(),
+            "target": str(self.target),
+            "status": self.status.value,
+            "seconds": self.seconds,
+            "tflops": self.tflops,
+            "space": self.space,
+            "decisions": dict(self.decisions),
+            "error": self.error,
+            "method": self.method,
+            "provisional": self.provisional,
+            "baseline": self.baseline and self.baseline.to_json(),
+            "strategy": self.strategy,
+            "versions": dict(self.versions),
+            "created_at": self.created_at.isoformat(),
+        }
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "seconds": self.seconds}
+
+
+class Role(StrEnum):
+    """Why a contender is in a race."""
+
+    GENERATED = "generated"
+    DEFAULT = "default"  # what the vendor library does when simply called
+    SEARCHED = "searched"  # the best of the library's own algorithms
+    PADDED = "padded"  # the library on operands padded beforehand: another problem, shown for scale
+
+
+@dataclass(frozen=True)
+class VendorCall:
+    """One way to ask the vendor library for a workload."""
+
+    name: str
+    role: Role
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RaceEntry:
+    """A contender's result: a trial's kernel or a vendor call."""
+
+    seconds: float
+    cold_seconds: float | None  # one launch on a cold L2; GPUs only
+    relative_error: float | None  # ||result - reference|| / ||reference|| on random inputs
+    verified: bool  # passed the checks that every generated kernel must
+    trial_id: int | None = None
+    vendor: VendorCall | None = None
+
+    @property
+    def role(self) -> Role:
+        return self.vendor.role if self.vendor else Role.GENERATED
+
+
+@dataclass(frozen=True)
+class Race:
+    """Finalists and the vendor library, timed together."""
+
+    entries: tuple[RaceEntry, ...]
+    method: str
+    trials: int  # how many were stored when it was run
+    versions: Mapping[str, str]
+
+    def fastest(self, *roles: Role) -> RaceEntry | None:
+        running = [entry for entry in self.entries if entry.role in roles]
+        return min(running, key=lambda entry: entry.seconds, default=None)
+
+    @property
+    def baseline(self) -> Baseline | None:
+        entry = self.fastest(Role.DEFAULT)
+        return Baseline(entry.vendor.name, entry.seconds) if entry and entry.vendor else None
+
+
+@dataclass(frozen=True)
+class LibrarySearch:
+    """The outcome of trying the vendor library's algorithms; `best` is None if none worked."""
+
+    best: VendorCall | None
+    tried: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The trials of one workload and target, counted."""
+
+    workload: Matmul
+    target: Target
+    by_status: Mapping[str, int]
+    races: int
+
+    @property
+    def trials(self) -> int:
+        return sum(self.by_status.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "workload": self.workload.describe(),
+            "target": str(self.target),
+            "trials": self.trials,
+            "by_status": dict(self.by_status),
+            "races": self.races,
+        }

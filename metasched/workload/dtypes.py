@@ -1,0 +1,79 @@
+"""The dtype table. All that differs between element types is a column here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from metasched.errors import InputError
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str  # as NumPy, TVM and PyTorch spell it
+    short: str  # in kernel names
+    size: int  # bytes
+    digits: int  # every integer up to 2**digits is exact (for integers: up to 2**digits - 1)
+    accumulator_name: str
+    default_out_name: str
+    ptx: str
+    cuda_type: int  # cudaDataType, for cuBLAS
+    tensor_map_type: str  # CUtensorMapDataType, for TMA
+    aliases: tuple[str, ...] = ()
+    is_float: bool = True
+    signed: bool = True
+    scaled: bool = False  # comes with per-tensor scales, and is for inputs only
+    tensor_core_sm: int | None = None  # the first architecture whose tensor cores we use for it
+    product_digits: int | None = None  # bits that tensor cores keep of a product, where they drop some
+
+    @property
+    def accumulator(self) -> "DType":
+        return DTYPES[self.accumulator_name]
+
+    @property
+    def epsilon(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-self.digits if self.is_float else 0.0
+
+    @property
+    def numpy(self) -> Any:
+        import ml_dtypes
+        import numpy as np
+
+        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+
+
+# fmt: off
+DTYPES = {row.name: row for row in (
+    DType("float16", "f16", 2, 11, "float32", "float16", "f16", 2, "FLOAT16", ("fp16", "half"),
+          tensor_core_sm=80),
+    DType("bfloat16", "bf16", 2, 8, "float32", "bfloat16", "bf16", 14, "BFLOAT16", tensor_core_sm=80),
+    DType("float32", "f32", 4, 24, "float32", "float32", "f32", 0, "FLOAT32", ("fp32", "float", "single")),
+    DType("float64", "f64", 8, 53, "float64", "float64", "f64", 1, "FLOAT64", ("fp64", "double"),
+          tensor_core_sm=80),
+    DType("float8_e4m3fn", "fp8", 1, 4, "float32", "bfloat16", "e4m3", 28, "UINT8",
+          ("f8", "e4m3", "float8", "float8_e4m3"), scaled=True, tensor_core_sm=90, product_digits=12),
+    DType("int8", "i8", 1, 7, "int32", "int32", "s8", 3, "UINT8", ("s8",), is_float=False,
+          tensor_core_sm=80),
+    DType("int32", "i32", 4, 31, "int32", "int32", "s32", 10, "INT32", ("s32", "int"), is_float=False),
+    DType("uint32", "u32", 4, 32, "uint32", "uint32", "u32", 12, "UINT32", ("uint",), is_float=False,
+          signed=False),
+)}
+
+# How tensor cores read an input dtype under each opt-in precision.
+PRECISIONS = {
+    "tf32": DType("float32", "tf32", 4, 11, "float32", "float32", "tf32", 0, "TFLOAT32",
+                  tensor_core_sm=80, product_digits=10),
+}
+# fmt: on
+
+_SPELLINGS = {spelling: row for row in DTYPES.values() for spelling in (row.name, row.short, *row.aliases)}
+
+
+def dtype_of(value: Any) -> DType:
+    """The row for a name, an alias, or a NumPy or PyTorch dtype."""
+    spelling = str(getattr(value, "__name__", None) or getattr(value, "name", value)).strip().lower()
+    for prefix in ("torch.", "numpy.", "np."):
+        spelling = spelling.removeprefix(prefix)
+    if spelling not in _SPELLINGS:
+        hint = "float32 with precision tf32" if spelling in PRECISIONS else f"one of {', '.join(DTYPES)}"
+        raise InputError(f"unknown dtype {value!r}; use {hint}")
+    return _SPELLINGS[spelling]

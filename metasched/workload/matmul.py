@@ -1,0 +1,241 @@
+"""The matmul workload: its checks, its operands and its canonical description."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+from metasched.errors import InputError
+from metasched.integers import whole_number
+from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
+from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
+from metasched.workload.operand import Operand
+
+LAYOUTS = ("nn", "nt", "tn", "tt")
+# Tile coordinates are 32-bit, and the last tile may reach past the edge.
+MAX_EXTENT = 2**31 - 2**16
+# TMA strides have 40 bits.
+MAX_OPERAND_BYTES = 2**40 - 1
+
+
+@dataclass(frozen=True, repr=False)
+class Matmul:
+    """`C[M,N] = epilogue(A[M,K] @ B[K,N])`, row-major, or `C += ...` with `accumulate`.
+
+    `layout` has a letter for A, then B; `t` means stored transposed. `lda`, `ldb` and `ldc` are the
+    elements between stored rows, and `stride_*` those between the matrices of a batch; None is dense.
+    Arguments are normalised, so that equal computations compare equal.
+    """
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: Any = "float32"
+    out_dtype: Any = None
+    layout: str = "nn"
+    epilogue: str | Sequence[str] = ()
+    _: KW_ONLY
+    precision: str | None = None
+    accumulate: bool = False
+    lda: int | None = None
+    ldb: int | None = None
+    ldc: int | None = None
+    stride_a: int | None = None
+    stride_b: int | None = None
+    stride_c: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("m", "n", "k", "batch"):
+            self._set(name, whole_number(name, getattr(self, name), most=MAX_EXTENT))
+        if str(self.layout).strip().lower() not in LAYOUTS:
+            raise InputError(f"unknown layout {self.layout!r}; use one of {', '.join(LAYOUTS)}")
+        self._set("layout", self.layout.strip().lower())
+        if self.accumulate not in (False, True):
+            raise InputError(f"accumulate must be True or False, not {self.accumulate!r}")
+        self._set("accumulate", bool(self.accumulate))
+        self._set("epilogue", tuple(map(str, parse_steps(self.epilogue))))
+        self._normalise_types()
+        for name in "abc":
+            self._normalise_strides(name)
+        self._check_memory_layout()
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _normalise_types(self) -> None:
+        source = dtype_of(self.dtype)
+        out = dtype_of(source.default_out_name if self.out_dtype is None else self.out_dtype)
+        self._set("dtype", source.name)
+        self._set("out_dtype", out.name)
+        if out.scaled or (source.is_float and not out.is_float):
+            raise InputError(
+                f"{source.name} inputs cannot give {out.name}; try out_dtype {source.default_out_name}"
+            )
+        for step in self.steps:
+            if not out.is_float and not step.exact:
+                raise InputError(f"epilogue step {step} needs a floating-point out_dtype, not {out.name}")
+        precision = str(self.precision or "strict").strip().lower()
+        if precision != "strict" and precision not in PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}; use strict or {', '.join(PRECISIONS)}")
+        if precision != "strict" and PRECISIONS[precision].name != source.name:
+            raise InputError(f"precision {precision} is for {PRECISIONS[precision].name}, not {source.name}")
+        self._set("precision", None if precision == "strict" else precision)
+
+    def _normalise_strides(self, name: str) -> None:
+        rows, columns = self._stored_shape(name)
+        pitch, stride = getattr(self, f"ld{name}"), getattr(self, f"stride_{name}")
+        # A step between fewer than two things means nothing, and libraries report anything for it.
+        pitch = columns if pitch is None or rows == 1 else whole_number(f"ld{name}", pitch, least=columns)
+        dense = rows * pitch
+        stride = dense if stride is None or self.batch == 1 else whole_number(f"stride_{name}", stride, 0)
+        self._set(f"ld{name}", None if pitch == columns else pitch)
+        self._set(f"stride_{name}", None if stride == dense else stride)
+
+    def _check_memory_layout(self) -> None:
+        if self.operands["c"].overlaps_itself:
+            raise InputError(f"stride_c={self.stride_c} makes the outputs of the batch overlap; raise it")
+        for operand in self.operands.values():
+            if operand.span_bytes > MAX_OPERAND_BYTES:
+                raise InputError(
+                    f"operand {operand.name} would span {operand.span_bytes / 2**40:.3g} TiB; "
+                    "the limit is 1 TiB"
+                )
+
+    def _stored_shape(self, name: str) -> tuple[int, int]:
+        rows, columns = {"a": (self.m, self.k), "b": (self.k, self.n), "c": (self.m, self.n)}[name]
+        return (columns, rows) if self.transposed(name) else (rows, columns)
+
+    def transposed(self, name: str) -> bool:
+        return name != "c" and self.layout["ab".index(name)] == "t"
+
+    def k_contiguous(self, name: str) -> bool:
+        """Whether the stored rows of input `name` run along K."""
+        return self.transposed(name) == (name == "b")
+
+    @property
+    def in_type(self) -> DType:
+        return DTYPES[self.dtype]
+
+    @property
+    def out_type(self) -> DType:
+        return DTYPES[self.out_dtype]
+
+    @property
+    def product_type(self) -> DType:
+        """The type in which the inputs may be multiplied."""
+        return PRECISIONS[self.precision] if self.precision else self.in_type
+
+    @property
+    def accumulator(self) -> DType:
+        return self.in_type.accumulator
+
+    @property
+    def epilogue_type(self) -> DType:
+        """The type in which the steps are computed."""
+        wide = self.out_type.accumulator
+        if not self.accumulator.is_float and wide.is_float:
+            return wide
+        return wide if wide.size > self.accumulator.size else self.accumulator
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """All that happens between the sum and the store."""
+        scales = TENSOR_SCALES if self.in_type.scaled else ()
+        return (*scales, *parse_steps(self.epilogue), *([ACCUMULATE] if self.accumulate else []))
+
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        """`a`, `b`, `c`, then the tensors of the epilogue: the order of a kernel's arguments."""
+        rank = 3 if self.batch > 1 else 2
+        found = {}
+        for name in "abc":
+            rows, columns = self._stored_shape(name)
+            pitch = getattr(self, f"ld{name}") or columns
+            stride = getattr(self, f"stride_{name}")
+            stride = rows * pitch if stride is None else stride
+            dtype = self.out_type if name == "c" else self.in_type
+            found[name] = Operand(name, dtype, self.batch, rows, columns, pitch, stride, rank)
+        forms = {
+            "scalar": (DTYPES["float32"], 1, 1, 1, 1, 1, 0),
+            "row": (self.out_type, 1, 1, self.n, self.n, self.n, 1),
+            "matrix": (self.out_type, self.batch, self.m, self.n, self.n, self.m * self.n, rank),
+        }
+        for step in self.steps:
+            if step.operand and step.op.operand and step.operand not in found:
+                found[step.operand] = Operand(step.operand, *forms[step.op.operand])
+        return found
+
+    @property
+    def epilogue_operands(self) -> list[Operand]:
+        """What the steps read; C is among them when accumulating."""
+        return [self.operands[step.operand] for step in self.steps if step.operand]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least memory traffic: each input read once, the output written once."""
+        reread = self.operands["c"].data_bytes if self.accumulate else 0
+        return sum(operand.data_bytes for operand in self.operands.values()) + reread
+
+    @property
+    def name(self) -> str:
+        """An identifier such as `matmul_nt_bf16_4096x4096x4096`; kernel names start with it."""
+        words = ["matmul", self.layout, self.product_type.short]
+        if self.out_dtype != self.in_type.default_out_name:
+            words += ["to", self.out_type.short]
+        words += [f"b{self.batch}"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}"]
+        words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
+        return "_".join(words + ["strided"] * bool(self._given_strides()))
+
+    def _given_strides(self) -> dict[str, int]:
+        names = ("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def __str__(self) -> str:
+        words = [f"{self.m}x{self.n}x{self.k}", self.product_type.short, self.layout]
+        if self.out_dtype != self.in_type.default_out_name:
+            words[1] += f"->{self.out_type.short}"
+        words += [f"batch={self.batch}"] * (self.batch > 1) + ["+".join(self.epilogue)]
+        words += ["accumulate"] * self.accumulate
+        words += [f"{name}={value}" for name, value in self._given_strides().items()]
+        return " ".join(filter(None, words))
+
+    def __repr__(self) -> str:
+        given = self.describe(defaults=False)
+        return f"Matmul({', '.join(f'{name}={value!r}' for name, value in given.items() if name != 'kind')})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_description, (self.describe(),)  # cached steps hold lambdas
+
+    def describe(self, defaults: bool = True) -> dict[str, Any]:
+        """Plain data. Without `defaults` it is the database's key, which later fields leave unchanged."""
+        found: dict[str, Any] = {"kind": "matmul"}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if defaults or value != field.default:
+                found[field.name] = list(value) if isinstance(value, tuple) else value
+        return found
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        arguments = {name: value for name, value in description.items() if name != "kind"}
+        unknown = arguments.keys() - {field.name for field in fields(cls)}
+        if description.get("kind", "matmul") != "matmul" or unknown:
+            raise InputError(f"this release cannot read the workload {dict(description)}; upgrade metasched")
+        return cls(**arguments)
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    """M, N and K from `4096x4096x4096`; `X`, `×`, `*` and commas separate them as well."""
+    parts = re.split(r"\s*[xX×*,]\s*", text.strip())
+    if len(parts) != 3 or not all(re.fullmatch(r"[+-]?[0-9]{1,30}", part) for part in parts):
+        raise InputError(f"cannot read the shape {text!r}; write three whole numbers, as in 512x1024x256")
+    m, n, k = (
+        whole_number(name, int(part), most=MAX_EXTENT) for name, part in zip("mnk", parts, strict=True)
+    )
+    return m, n, k
