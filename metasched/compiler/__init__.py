@@ -1,0 +1,1 @@
+"""From a space's decisions to a compiled kernel."""

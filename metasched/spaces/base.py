@@ -1,0 +1,151 @@
+"""What a design space is, and how its choices become a trace."""
+
+import itertools
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from tvm import s_tir
+
+from metasched.errors import BuildError
+from metasched.records import Decisions, kernel_key
+from metasched.runtime.artifact import TensorMap
+from metasched.spaces.matmul_tir import matmul_module
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_ANNOTATION_PREFIX = "metasched."
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """One structure of kernel. A trace cannot branch, so each sketch becomes a trace of its own."""
+
+    fixed: Decisions
+    choices: Mapping[str, Mapping[int, float]] = field(default_factory=dict)  # name -> value -> weight
+    weight: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.choices.values()))
+
+    def all_decisions(self) -> Iterator[Decisions]:
+        for values in itertools.product(*self.choices.values()):
+            yield {**self.fixed, **dict(zip(self.choices, values, strict=True))}
+
+
+@dataclass(frozen=True)
+class Program:
+    """TIR functions ready to compile, in launch order.
+
+    Parameters are bound by name: to an operand, to `workspace`, or to one of `tensor_maps`.
+    """
+
+    functions: Mapping[str, Any]
+    pipeline: str = "s_tir"
+    tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
+    workspace_bytes: int = 0
+
+
+class Space(ABC):
+    """A family of kernels. It holds no state, and threads share it."""
+
+    name: ClassVar[str]
+    # For a decision added after a release: the value that gives the kernel of older records.
+    defaults: ClassVar[Decisions] = {}
+
+    @abstractmethod
+    def share(self, workload: Matmul, target: Target) -> float:
+        """Its weight among the spaces when sampling; 0 where it does not apply."""
+
+    @abstractmethod
+    def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
+        """No two combinations of decisions may give the same kernel."""
+
+    def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        """Why these decisions are impossible, if they are. Called before any compile."""
+        return None
+
+    def schedule(self, sch: Any, workload: Matmul, target: Target, values: Mapping[str, Any]) -> None:  # noqa: B027
+        """Applies primitives. Fixed decisions are ints; sampled ones may be random variables."""
+
+    @abstractmethod
+    def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program: ...
+
+    def kernel_name(self, workload: Matmul, decisions: Decisions) -> str:
+        return f"{workload.name}_{self.name}_{kernel_key(self.name, decisions)[:6]}"
+
+    def program(self, workload: Matmul, target: Target, decisions: Decisions) -> Program:
+        """The kernel of a candidate or of a stored record."""
+        complete = {**self.defaults, **decisions}
+        if reason := self.reject(workload, target, complete):
+            raise BuildError(f"the {self.name} space rejects these decisions: {reason}")
+        return self.lower(workload, target, complete, self.kernel_name(workload, decisions))
+
+    def scheduled(self, workload: Matmul, target: Target, decisions: Decisions) -> Any:
+        """The workload's function after `schedule`, for a space whose trace is the schedule."""
+        sch = s_tir.Schedule(matmul_module(workload), error_render_level="fast")
+        self.schedule(sch, workload, target, decisions)
+        return sch.mod["main"]
+
+
+@dataclass(frozen=True)
+class DesignSpace:
+    """A sketch of a space, traced on the workload's module."""
+
+    space: Space
+    sketch: Sketch
+    trace: Any
+    weight: float
+
+
+def trace_spaces(spaces: Iterable[Space], workload: Matmul, target: Target) -> list[DesignSpace]:
+    module = matmul_module(workload)
+    designs = []
+    for space in spaces:
+        share = space.share(workload, target)
+        sketches = space.sketches(workload, target) if share > 0 else []
+        total = sum(sketch.weight for sketch in sketches)
+        for sketch in sketches:
+            trace = _trace_sketch(module, space, sketch, workload, target)
+            designs.append(DesignSpace(space, sketch, trace, share * sketch.weight / total))
+    return designs
+
+
+def _trace_sketch(module: Any, space: Space, sketch: Sketch, workload: Matmul, target: Target) -> Any:
+    sch = s_tir.Schedule(module, seed=1)
+    values: dict[str, Any] = dict(sketch.fixed)
+    for name, weights in sketch.choices.items():
+        total = sum(weights.values())
+        probabilities = [weight / total for weight in weights.values()]
+        values[name] = sch.sample_categorical(list(weights), probabilities, decision=0)
+    space.schedule(sch, workload, target, values)
+    # Last: once only the root has been copied, TVM takes the loops below for its own and edits them in place.
+    root = sch.get_sblock("root")
+    for name, value in values.items():
+        sch.annotate(root, _ANNOTATION_PREFIX + name, value)
+    return sch.trace
+
+
+def read_decisions(sch: Any) -> Decisions:
+    """The decisions that a replayed trace left on the root block, by name."""
+    notes = sch.mod["main"].body.block.annotations
+    return {
+        str(name).removeprefix(_ANNOTATION_PREFIX): int(value)
+        for name, value in sorted(notes.items())
+        if str(name).startswith(_ANNOTATION_PREFIX)
+    }
+
+
+def trace_to_json(trace: Any) -> str:
+    return json.dumps(trace.as_json(), default=lambda constant: constant.value, separators=(",", ":"))
+
+
+def trace_as_python(workload: Matmul, trace_json: str) -> str:
+    """A stored trace as schedule calls, for reading. TVM interprets the JSON; no Python runs."""
+    sch = s_tir.Schedule(matmul_module(workload), error_render_level="none")
+    s_tir.Trace.apply_json_to_schedule(json.loads(trace_json), sch)
+    return "\n".join(sch.trace.as_python())

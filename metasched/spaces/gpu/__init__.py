@@ -1,0 +1,1 @@
+"""Parts of GPU kernels that several spaces share. Each emits TIRx into the kernel being built."""

@@ -1,0 +1,107 @@
+"""A workload as a TIR function: the module on which every space is traced.
+
+Its blocks hide layout, pitch and dtype from the schedules:
+
+    load_a[b, i, k], load_b[b, k, j]    the inputs, widened to the accumulator's type
+    product[b, i, j]                    their sum over k
+    store                               the epilogue, and the write to C
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from metasched.spaces.tir_math import TirMath, apply_epilogue
+from metasched.workload import Matmul, Operand
+
+# TVM will not move a block that reads what it writes, so C is read under a second name.
+_OLD_C = "c_old"
+# More than any schedule adds to an extent to fill its last tile.
+_PADDING = 512
+
+
+def index_type(workload: Matmul) -> str:
+    """64-bit indices are slower, so they are used only where 32 bits could overflow."""
+    m, n, k = (extent + min(_PADDING, 64 * extent) for extent in (workload.m, workload.n, workload.k))
+    padded = workload.batch * max(m * n, m * k, n * k)
+    reach = max(operand.span + _PADDING * operand.pitch for operand in workload.operands.values())
+    return "int64" if max(padded, reach) >= 2**30 else "int32"
+
+
+@functools.lru_cache(maxsize=16)
+def matmul_module(workload: Matmul) -> Any:
+    index = index_type(workload)
+    batch, m, n, k = (tirx.IntImm(index, e) for e in (workload.batch, workload.m, workload.n, workload.k))
+    wide = workload.accumulator.name
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_name("main")
+        T.func_attr({"tirx.noalias": True})
+        written = {name: _parameter(name, operand, index) for name, operand in workload.operands.items()}
+        read = dict(written)
+        if workload.accumulate:
+            read["c"] = _parameter(_OLD_C, workload.operands["c"], index)
+
+        def element(name: str, b: Any, row: Any, column: Any) -> Any:
+            row, column = (column, row) if name in "ab" and workload.transposed(name) else (row, column)
+            return read[name][workload.operands[name].offset(b, row, column)]
+
+        with T.sblock("root"):
+            left = _temporary("left", (batch, m, k), wide)
+            right = _temporary("right", (batch, k, n), wide)
+            total = _temporary("total", (batch, m, n), wide)
+            with _block("load_a", b=batch, i=m, k=k) as at:
+                T.buffer_store(left, element("a", *at).astype(wide), at)
+            with _block("load_b", b=batch, k=k, j=n) as at:
+                T.buffer_store(right, element("b", *at).astype(wide), at)
+            with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
+                with T.init():
+                    T.buffer_store(total, tirx.const(0, wide), [b, i, j])
+                T.buffer_store(total, total[b, i, j] + left[b, i, r] * right[b, r, j], [b, i, j])
+            with _block("store", b=batch, i=m, j=n) as (b, i, j):
+                elements = {each.name: element(each.name, b, i, j) for each in workload.epilogue_operands}
+                functions = TirMath(workload.epilogue_type)
+                value = functions.for_store(
+                    apply_epilogue(workload, functions, total[b, i, j], elements), workload.out_type
+                )
+                offset = workload.operands["c"].offset(b, i, j)
+                T.buffer_store(written["c"], value, [offset])
+    return tvm.IRModule({"main": builder.get()})
+
+
+def _parameter(name: str, operand: Operand, index: str) -> Any:
+    # TVM assumes 64-byte alignment unless told otherwise, and users' arrays rarely have it.
+    shape = (tirx.IntImm(index, operand.span),)
+    return T.arg(name, T.buffer(shape, operand.dtype.name, align=operand.dtype.size, layout=None))
+
+
+def _temporary(name: str, shape: tuple[Any, ...], dtype: str) -> Any:
+    return IRBuilder.name(name, T.sblock_alloc_buffer(shape, dtype, layout=None))
+
+
+@contextmanager
+def _block(name: str, reduce_last: bool = False, **extents: Any) -> Iterator[list[Any]]:
+    kinds = "S" * (len(extents) - 1) + ("R" if reduce_last else "S")
+    with T.grid(*extents.values()) as loops, T.sblock(name):
+        IRBuilder.name_many(list(extents), loops)
+        axes = T.axis.remap(kinds, loops, str(loops[0].ty.dtype))
+        yield list(IRBuilder.name_many([f"v{axis}" for axis in extents], axes))
+
+
+def with_pointer_parameters(function: Any) -> Any:
+    """The same function, taking one address for each operand instead of a DLTensor."""
+    pointers: dict[str, Any] = {}
+    declarations = []
+    for buffer in function.params:
+        name = "c" if buffer.name == _OLD_C else buffer.name
+        pointer_type = tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)), "global")
+        declarations.append(
+            tirx.DeclBuffer(buffer, data=pointers.setdefault(name, tirx.Var(name, pointer_type)))
+        )
+    body = tirx.SeqStmt([*declarations, function.body])
+    return tirx.PrimFunc(list(pointers.values()), body, attrs=function.attrs)

@@ -1,0 +1,95 @@
+"""The epilogue's functions as TIR expressions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import tirx
+
+from metasched.workload import DType, Matmul
+
+
+class TirMath:
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype.name
+
+    def constant(self, value: float) -> Any:
+        return tirx.const(value, self.dtype)
+
+    def named(self, x: Any) -> Any:
+        """A value that is used many times. A block must repeat it: TVM miscompiles `Let` in schedules."""
+        return x
+
+    def relu(self, x: Any) -> Any:
+        zero = self.constant(0)
+        return tirx.Select(x < zero, zero, x)  # keeps a NaN, unlike max
+
+    def erf(self, x: Any) -> Any:
+        return tirx.erf(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return tirx.sigmoid(x)
+
+    def round_to(self, x: Any, dtype: DType) -> Any:
+        if dtype.name != "bfloat16":
+            return x.astype(dtype.name).astype(self.dtype)
+        # TVM drops a cast to bfloat16 and back, and its own rounding turns some NaNs into zero.
+        single = x.astype("float32")
+        bits = tirx.reinterpret("uint32", single)
+        half, kept, nan = (tirx.const(mask, "uint32") for mask in (0x7FFF, 0xFFFF0000, 0x7FC00000))
+        nearest_even = (bits + half + ((bits >> 16) & 1)) & kept
+        return tirx.reinterpret("float32", tirx.Select(tirx.isnan(single), nan, nearest_even)).astype(
+            self.dtype
+        )
+
+    def for_store(self, x: Any, dtype: DType) -> Any:
+        return (self.round_to(x, dtype) if dtype.name == "bfloat16" else x).astype(dtype.name)
+
+
+class _Typed:
+    """Gives a formula's Python numbers the type of its values; TVM would make every float a float32."""
+
+    def __init__(self, expression: Any, functions: TirMath) -> None:
+        self.expression, self.functions = expression, functions
+
+    def _plain(self, other: Any) -> Any:
+        if isinstance(other, _Typed):
+            return other.expression
+        if self.functions.dtype.startswith("uint"):
+            other %= 2**32
+        return self.functions.constant(other)
+
+    def __add__(self, other: Any) -> "_Typed":
+        return _Typed(self.expression + self._plain(other), self.functions)
+
+    def __sub__(self, other: Any) -> "_Typed":
+        return _Typed(self.expression - self._plain(other), self.functions)
+
+    def __mul__(self, other: Any) -> "_Typed":
+        return _Typed(self.expression * self._plain(other), self.functions)
+
+    def __rsub__(self, other: Any) -> "_Typed":
+        return _Typed(self._plain(other) - self.expression, self.functions)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class _TypedMath:
+    def __init__(self, functions: TirMath) -> None:
+        self.functions = functions
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self.functions, name)
+        return lambda x, *rest: _Typed(function(x.expression, *rest), self.functions)
+
+
+def apply_epilogue(workload: Matmul, functions: TirMath, total: Any, elements: Mapping[str, Any]) -> Any:
+    """The value to store, in the workload's epilogue type, from a sum and the operands' elements."""
+
+    def typed(value: Any) -> _Typed:
+        return _Typed(value.astype(functions.dtype), functions)
+
+    operands = {name: typed(element) for name, element in elements.items()}
+    value = total
+    for step in workload.steps:
+        value = functions.named(step(_TypedMath(functions), typed(value), operands).expression)
+    return value.astype(functions.dtype)
