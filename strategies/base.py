@@ -1,0 +1,98 @@
+"""The interface between the tuning loop and a strategy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from metasched.errors import InputError
+from metasched.integers import whole_number
+from metasched.records import Decisions, Measurement, kernel_key
+from metasched.spaces import DesignSpace, Space, matmul_module, select_spaces, trace_spaces
+from metasched.target import Target
+from metasched.workload import Matmul
+
+
+@dataclass(frozen=True)
+class Candidate:
+    space: Space
+    decisions: Decisions
+    schedule: Any = field(compare=False, repr=False)  # the replayed `tvm.s_tir.Schedule`, with its trace
+
+    @cached_property
+    def key(self) -> str:
+        return kernel_key(self.space.name, self.decisions)
+
+
+# Returns whether to keep the candidate. Sampling threads call it at the same time.
+Postprocessor = Callable[[Candidate], bool]
+
+
+@dataclass(frozen=True)
+class TuneContext:
+    module: Any
+    design_spaces: Sequence[DesignSpace]
+    postprocessors: Sequence[Postprocessor] = ()
+    threads: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("threads", self.threads)
+        whole_number("seed", self.seed, least=0)
+        if not self.design_spaces:
+            raise InputError("a search needs at least one design space")
+
+    @classmethod
+    def create(
+        cls,
+        workload: Matmul,
+        target: Target,
+        spaces: Iterable[str | Space] | None = None,
+        threads: int = 1,
+        seed: int = 0,
+    ) -> Self:
+        """With every space that applies, unless some are named, and their hardware rules as postprocessor."""
+        chosen = select_spaces(spaces)
+        if not (designs := trace_spaces(chosen, workload, target)):
+            names = ", ".join(space.name for space in chosen)
+            raise InputError(f"no kernel for {workload} on {target} in the spaces {names}")
+
+        def obeys_hardware(candidate: Candidate) -> bool:
+            return candidate.space.reject(workload, target, candidate.decisions) is None
+
+        return cls(matmul_module(workload), designs, [obeys_hardware], threads, seed)
+
+
+class SearchStrategy(ABC):
+    """Calls come in this order, and any other raises `LifecycleError`:
+
+    initialize, (pre_tuning, (generate_measure_candidates, notify_runner_results)*, post_tuning)*
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def initialize(self, context: TuneContext) -> None: ...
+
+    @abstractmethod
+    def pre_tuning(
+        self, max_trials: int, trials_per_iter: int, known: Collection[str] = (), first_slot: int = 0
+    ) -> None:
+        """`known` holds the keys of kernels never to propose; `first_slot` counts the slots used before."""
+
+    @abstractmethod
+    def generate_measure_candidates(self) -> list[Candidate] | None:
+        """The next batch, which may be short or empty; None once the budget or the space is spent."""
+
+    @abstractmethod
+    def notify_runner_results(
+        self, candidates: Sequence[Candidate], results: Sequence[Measurement]
+    ) -> None: ...
+
+    @abstractmethod
+    def post_tuning(self) -> None: ...
+
+    @abstractmethod
+    def clone(self) -> Self:
+        """The same settings, with no context and no state."""
