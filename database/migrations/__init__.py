@@ -1,0 +1,1 @@
+"""Alembic's scripts. `connection.py` runs them when a database is opened."""

@@ -1,0 +1,124 @@
+"""The tables as they are today. A change here needs a migration, and a test compares the two."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+VERSION_TABLE = "metasched_version"
+
+# Named constraints, because a migration cannot alter nameless ones in SQLite.
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+workloads = Table(
+    "workloads",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", String(64), nullable=False, unique=True),
+    Column("kind", String(32), nullable=False),
+    Column("description", JSON, nullable=False),
+    # Copies from a matmul's description, for queries.
+    *(Column(name, BigInteger) for name in ("batch", "m", "n", "k")),
+    *(Column(name, String(32)) for name in ("dtype", "out_dtype", "layout")),
+)
+
+targets = Table(
+    "targets",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", String(64), nullable=False, unique=True),
+    Column("kind", String(32), nullable=False),
+    Column("model", Text, nullable=False),
+    Column("arch", String(32), nullable=False),
+    Column("cores", Integer, nullable=False),
+    Column("description", JSON, nullable=False),
+)
+
+
+def _workload_and_target() -> list[Column[int]]:
+    return [
+        Column("workload_id", ForeignKey("workloads.id"), nullable=False),
+        Column("target_id", ForeignKey("targets.id"), nullable=False),
+    ]
+
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_workload_and_target(),
+    Column("kernel_key", String(64), nullable=False),
+    Column("space", String(64), nullable=False),
+    Column("decisions", JSON, nullable=False),
+    Column("status", String(32), nullable=False),
+    Column("seconds", Double),
+    Column("verified", Boolean, nullable=False),
+    Column("error", Text),
+    Column("method", Text),
+    Column("strategy", String(64), nullable=False),
+    Column("versions", JSON, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("trace", Text, nullable=False),
+    UniqueConstraint("workload_id", "target_id", "kernel_key"),
+    Index("ix_trials_fastest", "workload_id", "target_id", "status", "seconds"),
+)
+
+races = Table(
+    "races",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_workload_and_target(),
+    Column("trials", Integer, nullable=False),
+    Column("method", Text, nullable=False),
+    Column("versions", JSON, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Index("ix_races_latest", "workload_id", "target_id", "id"),
+)
+
+race_entries = Table(
+    "race_entries",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("race_id", ForeignKey("races.id"), nullable=False),
+    Column("role", String(32), nullable=False),
+    Column("trial_id", ForeignKey("trials.id")),
+    Column("vendor_name", Text),
+    Column("vendor_options", JSON(none_as_null=True)),
+    Column("seconds", Double, nullable=False),
+    Column("cold_seconds", Double),
+    Column("relative_error", Double),
+    Column("verified", Boolean, nullable=False),
+    Index("ix_race_entries_race", "race_id"),
+)
+
+library_searches = Table(
+    "library_searches",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_workload_and_target(),
+    Column("library", String(64), nullable=False),
+    Column("tried", Integer, nullable=False),
+    Column("vendor_name", Text),
+    Column("vendor_options", JSON(none_as_null=True)),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    UniqueConstraint("workload_id", "target_id", "library"),
+)
