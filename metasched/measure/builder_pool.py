@@ -1,0 +1,77 @@
+"""Long-lived builder processes behind the disk cache."""
+
+import queue
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Self
+
+from metasched.compiler.cache import DiskCache, kernel_cache_key
+from metasched.errors import BuildError, MetaschedError, TuningError
+from metasched.measure.worker import Worker
+from metasched.records import Decisions
+from metasched.runtime.artifact import Artifact
+from metasched.target import Target
+from metasched.workload import Matmul
+
+if TYPE_CHECKING:
+    from metasched.spaces import Space
+
+BUILD_TIMEOUT_SECONDS = 120.0
+# A builder multiplies nothing, and BLAS would start a thread for every core in each of them.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class BuilderPool:
+    def __init__(self, size: int, timeout: float = BUILD_TIMEOUT_SECONDS) -> None:
+        self.size, self._timeout, self._cache = size, timeout, DiskCache()
+        self._workers = [
+            Worker("metasched.compiler.builder:Builder", environment=_ENVIRONMENT) for _ in range(size)
+        ]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in reversed(self._workers):
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="metasched-build")
+
+    def warm_up(self, count: int) -> None:
+        for worker in self._workers[:count]:
+            worker.start()
+
+    def submit(
+        self, workload: Matmul, target: Target, space: "str | Space", decisions: Decisions
+    ) -> Future[Artifact]:
+        """The future raises `BuildError` if the kernel is at fault, and `TuningError` if the machine is."""
+        return self._threads.submit(self._build, workload, target, space, decisions)
+
+    def _build(
+        self, workload: Matmul, target: Target, space: "str | Space", decisions: Decisions
+    ) -> Artifact:
+        # The key covers the code of our own spaces only, so a user's space is never cached.
+        key = kernel_cache_key(workload, target, space, decisions) if isinstance(space, str) else None
+        if key and (cached := self._cache.get(key)):
+            return cached
+        worker = self._idle.get()
+        try:
+            artifact: Artifact = worker.call(
+                "build", workload, target, space, decisions, timeout=self._timeout
+            )
+        except TuningError:
+            raise
+        except MetaschedError as error:
+            raise BuildError(str(error)) from error
+        finally:
+            self._idle.put(worker)
+        if key:
+            self._cache.put(key, artifact)
+        return artifact
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

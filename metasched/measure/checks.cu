@@ -1,0 +1,131 @@
+// Inputs, the reference product and the comparison, all on the GPU. common.cu comes before this.
+using Sum = Either<is_integer<Input>, uint32, double>;          // integers wrap, as the kernels' do
+using Exact = Either<is_integer<Computed>, Computed, double>;  // the reference's epilogue
+
+#define GRID_STRIDE(index, count) \
+  for (int64 index = int64(blockIdx.x) * blockDim.x + threadIdx.x; index < (count); index += int64(gridDim.x) * blockDim.x)
+
+struct Draw { double limit, density; int integers, is_signed; };
+
+// SplitMix64's finaliser.
+__device__ uint64 scramble(uint64 x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+  x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+  return x ^ x >> 31;
+}
+
+__device__ double unit(uint64 bits) { return (bits >> 11) * 0x1p-53; }
+
+// A value depends on its address alone, so that matrices which share memory agree.
+template <class T> __device__ void fill(View view, Draw draw, uint64 seed) {
+  GRID_STRIDE(index, view.count()) {
+    const int64 offset = view.offset(index);
+    const uint64 first = scramble((offset + 1) * 0x9E3779B97F4A7C15ull + scramble(seed)), second = scramble(first);
+    double value = draw.integers ? floor(unit(first) * draw.limit) + 1 : unit(first) * draw.limit;
+    if (draw.is_signed && second & 1) value = -value;
+    if (!draw.is_signed && !draw.integers) value = (value + draw.limit) / 2;
+    ((T*)view.data)[offset] = narrow<T>(unit(second) < draw.density ? value : 0.0);
+  }
+}
+
+extern "C" __global__ void fill_input(View view, Draw draw, uint64 seed) { fill<Input>(view, draw, seed); }
+extern "C" __global__ void fill_output(View view, Draw draw, uint64 seed) { fill<Output>(view, draw, seed); }
+extern "C" __global__ void fill_scale(View view, Draw draw, uint64 seed) { fill<float>(view, draw, seed); }
+
+// For float64 inputs, the rounding errors of every product and sum are carried beside the total.
+template <class T> __device__ void add_product(T& total, T& lost, T a, T b) {
+  if constexpr (sizeof(Input) == 8) {
+    const double product = __dmul_rn(a, b), sum = __dadd_rn(total, product), kept = sum - total;
+    lost += fma(a, b, -product) + ((total - (sum - kept)) + (product - kept));
+    total = sum;
+  } else {
+    total += a * b;
+  }
+}
+
+// A block of 256 threads takes 64 x 64 outputs at a time. `a` is [M,K] and `b` is [K,N].
+extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, Operands operands, Computed* expected) {
+  constexpr int SIDE = 64, DEPTH = 16;
+  __shared__ Sum left[DEPTH][SIDE + 1], right[DEPTH][SIDE + 1];
+  const int64 m = a.rows, n = b.columns, k = a.columns, down = (m + SIDE - 1) / SIDE, across = (n + SIDE - 1) / SIDE;
+  const int y = threadIdx.x / 16, x = threadIdx.x % 16;
+  for (int64 tile = blockIdx.x; tile < a.batch * down * across; tile += gridDim.x) {
+    const int64 batch = tile / (down * across), top = tile / across % down * SIDE, start = tile % across * SIDE;
+    Sum total[4][4] = {}, lost[4][4] = {};
+    for (int64 first = 0; first < k; first += DEPTH) {
+      __syncthreads();
+      for (int place = y; place < SIDE; place += 16) {
+        const int64 r = first + x, i = top + place, j = start + place;
+        left[x][place] = r < k && i < m ? widen<Sum>(a.at<Input>(batch, i, r)) : 0;
+        right[x][place] = r < k && j < n ? widen<Sum>(b.at<Input>(batch, r, j)) : 0;
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (int r = 0; r < DEPTH; ++r)
+        for (int p = 0; p < 4; ++p)
+          for (int q = 0; q < 4; ++q) add_product(total[p][q], lost[p][q], left[r][y + 16 * p], right[r][x + 16 * q]);
+    }
+#pragma unroll 1
+    for (int place = 0; place < 16; ++place) {
+      const int p = place / 4, q = place % 4;
+      const int64 i = top + y + 16 * p, j = start + x + 16 * q;
+      if (i >= m || j >= n) continue;
+      Exact operand[OPERAND_COUNT + 1];
+#define READ(slot, Type) operand[slot] = widen<Exact>(operands.view[slot].at<Type>(batch, i, j));
+      EACH_OPERAND(READ)
+      const Either<is_integer<Input>, Accumulator, double> sum = total[p][q] + lost[p][q];
+      expected[(batch * m + i) * n + j] = Computed(epilogue(Exact(sum), operand));
+    }
+  }
+}
+
+struct Findings {
+  uint64 wrong, strays, position;
+  double found, expected, error_squares, reference_squares;
+};
+
+// Puts the poison back as it goes, so that whatever is not poison afterwards was written out of bounds.
+extern "C" __global__ void compare(View c, const Computed* expected, double tolerance, Findings* findings) {
+  double error_squares = 0, reference_squares = 0;
+  uint64 wrong = 0;
+  GRID_STRIDE(index, c.count()) {
+    Output& element = ((Output*)c.data)[c.offset(index)];
+    const double found = widen<double>(element);
+    const double wanted = is_integer<Output> ? widen<double>(narrow<Output>(expected[index])) : double(expected[index]);
+    const double low = widen<double>(narrow<Output>(wanted - tolerance));
+    const double high = widen<double>(narrow<Output>(wanted + tolerance));
+    if (!(low <= found && found <= high) && !wrong++ && atomicCAS(&findings->position, 0ull, index + 1) == 0) {
+      findings->found = found;
+      findings->expected = wanted;
+    }
+    error_squares += (found - wanted) * (found - wanted);
+    reference_squares += wanted * wanted;
+    memset(&element, POISON, sizeof(Output));
+  }
+  for (int distance = 16; distance; distance /= 2) {
+    error_squares += __shfl_down_sync(~0u, error_squares, distance);
+    reference_squares += __shfl_down_sync(~0u, reference_squares, distance);
+  }
+  if (wrong) atomicAdd(&findings->wrong, wrong);
+  if (threadIdx.x % 32 == 0) {
+    atomicAdd(&findings->error_squares, error_squares);
+    atomicAdd(&findings->reference_squares, reference_squares);
+  }
+}
+
+extern "C" __global__ void count_strays(const uint4* memory, int64 vectors, Findings* findings) {
+  uint64 strays = 0;
+  GRID_STRIDE(index, vectors) {
+    const uint4 vector = memory[index];
+    const uint32 words[] = {vector.x, vector.y, vector.z, vector.w};
+    for (uint32 word : words) strays += __popc(__vcmpne4(word, POISON * 0x01010101u)) / 8;
+  }
+  if (strays) atomicAdd(&findings->strays, strays);
+}
+
+// Reading evicts what L2 holds and leaves no dirty lines for the next kernel to write back.
+extern "C" __global__ void flush_l2(const uint4* memory, int64 vectors, Findings* never_written) {
+  uint32 seen = 0;
+  GRID_STRIDE(index, vectors) seen |= memory[index].x;
+  if (seen == 1) never_written->strays = 1;
+}

@@ -1,0 +1,46 @@
+"""What the runner needs of a device: operands for one workload, a checker and a clock."""
+
+from typing import Protocol
+
+from metasched.measure.cases import Case, Verdict
+from metasched.runtime.executable import Executable
+from metasched.target import Target
+from metasched.workload import Matmul
+
+
+class Timer(Protocol):
+    def sample(self) -> float:
+        """Seconds a call, over a run of back-to-back calls."""
+
+    def cold_sample(self) -> float | None:
+        """Seconds for one call on cold caches, where the rig can tell."""
+
+    def close(self) -> None: ...
+
+
+class Rig(Protocol):
+    cases: tuple[Case, Case]  # exact, random
+    method: str
+    screen_seconds: float  # the length of a sample when screening
+    race_seconds: float  # and in a race
+
+    def check(self, executable: Executable, case: Case) -> Verdict:
+        """Runs once into a poisoned output with guard bands."""
+
+    def check_after_timing(self) -> Verdict:
+        """Looks at what the last timed calls wrote."""
+
+    def timer(self, executable: Executable, sample_seconds: float) -> Timer:
+        """Times on the random case's values."""
+
+    def close(self) -> None: ...
+
+
+def make_rig(workload: Matmul, target: Target) -> Rig:
+    if target.kind == "cpu":
+        from metasched.measure.cpu_rig import CpuRig
+
+        return CpuRig(workload, target)
+    from metasched.measure.gpu_rig import GpuRig
+
+    return GpuRig(workload, target)

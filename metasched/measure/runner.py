@@ -1,0 +1,131 @@
+"""What the runner process does: checks a kernel, then times it, alone or in a race."""
+
+import random
+import statistics
+import time
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from metasched.errors import DeviceError
+from metasched.measure.rig import Rig, Timer, make_rig
+from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
+from metasched.runtime.artifact import Artifact
+from metasched.runtime.executable import Executable, load_executable
+from metasched.runtime.vendor_calls import padded
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_SCREEN_SAMPLES = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
+# A library call that rounds more than we allow is still a baseline, as long as it computes the product.
+_VENDOR_ERROR = 0.02
+
+
+@dataclass(frozen=True)
+class _Contender:
+    timer: Timer
+    relative_error: float
+    verified: bool
+    vendor: VendorCall | None
+
+
+class Runner:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._resources = ExitStack()
+        self._contenders: dict[Hashable, _Contender] = {}
+        if target.kind == "cpu":
+            import metasched.runtime.cpu  # noqa: F401  so that loading TVM is not part of a trial's time
+
+    def prepare(self, workload: Matmul) -> None:
+        self._contenders.clear()
+        self._resources.close()
+        self._workload = workload
+        self._rig = self._resources.enter_context(closing(make_rig(workload, self._target)))
+
+    def screen(self, source: Artifact | VendorCall) -> Measurement:
+        """A cheap time, for a kernel that passes its checks."""
+        with ExitStack() as resources:
+            admitted = self._admit(source, resources, self._rig.screen_seconds)
+            if isinstance(admitted, Measurement):
+                return admitted
+            samples = [admitted.timer.sample()]
+            if samples[0] < 0.1:
+                samples += [admitted.timer.sample() for _ in range(_SCREEN_SAMPLES - 1)]
+            if fault := self._fault_after_timing(source):
+                return Measurement(Status.WRONG_RESULT, error=fault)
+        return Measurement(
+            Status.OK, min(samples), method=f"screen: least of {len(samples)}; {self._rig.method}"
+        )
+
+    def enter(self, key: Hashable, source: Artifact | VendorCall) -> Measurement:
+        """Checks a contender afresh, and keeps it for `race`."""
+        admitted = self._admit(source, self._resources, self._rig.race_seconds)
+        if isinstance(admitted, Measurement):
+            return admitted
+        seconds = admitted.timer.sample()
+        if fault := self._fault_after_timing(source):
+            return Measurement(Status.WRONG_RESULT, error=fault)
+        self._contenders[key] = admitted
+        return Measurement(Status.OK, seconds)
+
+    def race(self, keys: Sequence[Hashable], seconds: float, cold: bool) -> tuple[list[RaceEntry], str]:
+        """Clocks drift with heat and load, so contenders take turns, in a new order each round."""
+        order, shuffler = list(keys), random.Random(0)
+        samples: dict[Hashable, list[float]] = {key: [] for key in keys}
+        end, rounds = time.monotonic() + seconds, 0
+        while rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and time.monotonic() < end):
+            shuffler.shuffle(order)
+            for key in order:
+                samples[key].append(self._contenders[key].timer.sample())
+            rounds += 1
+        cold_samples: dict[Hashable, list[float]] = {key: [] for key in keys}
+        for _ in range(rounds * cold):
+            shuffler.shuffle(order)
+            for key in order:
+                cold_samples[key] += filter(None, [self._contenders[key].timer.cold_sample()])
+        entries = [
+            RaceEntry(
+                seconds=statistics.median(samples[key]),
+                cold_seconds=statistics.median(cold_samples[key]) if cold_samples[key] else None,
+                relative_error=self._contenders[key].relative_error,
+                verified=self._contenders[key].verified,
+                trial_id=key if isinstance(key, int) else None,
+                vendor=self._contenders[key].vendor,
+            )
+            for key in keys
+        ]
+        return entries, f"race: median of {rounds} shuffled rounds; {self._rig.method}"
+
+    def _admit(
+        self, source: Artifact | VendorCall, resources: ExitStack, sample_seconds: float
+    ) -> _Contender | Measurement:
+        vendor = source if isinstance(source, VendorCall) else None
+        workload, rig = self._workload, self._rig
+        if vendor and vendor.role is Role.PADDED:
+            workload = padded(workload)
+            rig = resources.enter_context(closing(make_rig(workload, self._target)))
+        try:
+            executable = resources.enter_context(closing(load_executable(source, workload, self._target)))
+            fault, error = _check(rig, executable)
+        except DeviceError as refusal:
+            if vendor is None or "cublas" not in str(refusal).lower():
+                raise
+            return Measurement(Status.BUILD_ERROR, error=str(refusal))  # the library has no such product
+        if fault and not (vendor and error < _VENDOR_ERROR):
+            return Measurement(Status.WRONG_RESULT, error=fault)
+        timer = resources.enter_context(closing(rig.timer(executable, sample_seconds)))
+        return _Contender(timer, error, fault is None, vendor)
+
+    def _fault_after_timing(self, source: Artifact | VendorCall) -> str | None:
+        """Launches that overlap can race where a lone one does not."""
+        if isinstance(source, VendorCall) or self._workload.accumulate:
+            return None
+        fault = self._rig.check_after_timing().fault
+        return fault and f"after back-to-back calls: {fault}"
+
+
+def _check(rig: Rig, executable: Executable) -> tuple[str | None, float]:
+    exact, drawn = (rig.check(executable, case) for case in rig.cases)
+    return exact.fault or drawn.fault, drawn.relative_error

@@ -1,0 +1,83 @@
+"""The runner process, seen from the tuning loop: every way to fail becomes a measurement."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from metasched.errors import MetaschedError, TuningError
+from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout
+from metasched.records import Measurement, RaceEntry, Status, VendorCall
+from metasched.runtime.artifact import Artifact
+from metasched.target import Target
+from metasched.workload import Matmul
+
+# Far below any sensible kernel, for the default time-out.
+_SLOWEST_FLOPS = {"cpu": 2e9, "cuda": 2e11}
+_LIBRARY_LOAD_SECONDS = 60
+# Idle threads spin for some milliseconds instead of 100 or more, which shortens the waits in a race.
+_ENVIRONMENT = {"TVM_THREAD_POOL_SPIN_COUNT": "20000", "OPENBLAS_THREAD_TIMEOUT": "24"}
+
+
+class RunnerClient:
+    def __init__(self, target: Target, timeout: float | None = None) -> None:
+        self._target, self._timeout = target, timeout
+        self._worker = Worker("metasched.measure.runner:Runner", target, environment=_ENVIRONMENT)
+        self._prepared: Matmul | None = None
+
+    def warm_up(self) -> None:
+        self._worker.start()
+
+    def prepare(self, workload: Matmul, afresh: bool = False) -> None:
+        """Sets up operands and references, unless they are there. That drops the contenders entered."""
+        if afresh or workload != self._prepared or not self._worker.running:
+            self._prepared = None
+            try:
+                self._worker.call("prepare", workload, timeout=None)
+            except MetaschedError as error:
+                self._worker.stop()
+                raise TuningError(f"cannot set up {workload} on {self._target}: {error}") from error
+            self._prepared = workload
+
+    @property
+    def intact(self) -> bool:
+        """Whether the contenders entered since `prepare` are still there."""
+        return self._prepared is not None and self._worker.running
+
+    def screen(self, workload: Matmul, source: Artifact | VendorCall) -> Measurement:
+        return self._measure(workload, source, "screen")
+
+    def enter(self, workload: Matmul, key: Hashable, source: Artifact | VendorCall) -> Measurement:
+        return self._measure(workload, source, "enter", key)
+
+    def race(
+        self, workload: Matmul, keys: Sequence[Hashable], seconds: float, cold: bool
+    ) -> tuple[list[RaceEntry], str]:
+        timeout = seconds + 2 * len(keys) * self._trial_timeout(workload)
+        try:
+            entries, method = self._worker.call("race", keys, seconds, cold, timeout=timeout)
+        except MetaschedError as error:
+            self._worker.stop()
+            raise TuningError(f"the finalists of {workload} could not be re-timed: {error}") from error
+        return entries, method
+
+    def _trial_timeout(self, workload: Matmul) -> float:
+        calls, rate = 6, _SLOWEST_FLOPS[self._target.kind]
+        return self._timeout or round(10 + calls * (workload.flops + 8 * workload.bytes_moved) / rate)
+
+    def _measure(self, workload: Matmul, source: Artifact | VendorCall, *request: Any) -> Measurement:
+        self.prepare(workload)
+        timeout = self._trial_timeout(workload) + _LIBRARY_LOAD_SECONDS * isinstance(source, VendorCall)
+        try:
+            measurement: Measurement = self._worker.call(*request, source, timeout=timeout)
+        except WorkerTimeout as error:
+            measurement = Measurement(Status.TIMEOUT, error=f"{error}; --timeout (timeout=) allows more")
+        except WorkerDied as error:
+            measurement = Measurement(Status.CRASH, error=str(error))
+        except MetaschedError as error:
+            measurement = Measurement(Status.RUN_ERROR, error=str(error))
+        if measurement.status not in (Status.OK, Status.BUILD_ERROR):
+            # A GPU fault is sticky, and a wrong kernel may have written anywhere.
+            self._worker.stop()
+        return measurement
+
+    def close(self) -> None:
+        self._worker.stop()

@@ -1,0 +1,1 @@
+"""Runs compiled kernels and the vendor libraries, on addresses and on users' arrays."""

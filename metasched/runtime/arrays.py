@@ -1,0 +1,100 @@
+"""What a kernel needs to know of NumPy arrays and of torch tensors."""
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from metasched.errors import InputError
+from metasched.workload import Operand
+
+
+class Arrays(Protocol):
+    gpu: int | None  # where they are
+
+    def check(self, name: str, array: Any, operand: Operand) -> None:
+        """Raises unless `array` is of this kind, on this device and of the operand's dtype."""
+
+    def address(self, array: Any) -> int: ...
+    def byte_strides(self, array: Any) -> tuple[int, ...]: ...
+    def allocate(self, operand: Operand) -> Any: ...
+    def copy(self, destination: Any, source: Any) -> None: ...
+    def stream(self) -> int: ...
+
+
+def arrays_like(array: Any) -> Arrays:
+    if isinstance(array, np.ndarray):
+        return NumpyArrays()
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    if torch is not None and isinstance(array, torch.Tensor):
+        return TorchArrays(torch, array.device)
+    raise InputError(f"a kernel takes NumPy arrays or torch tensors, not {type(array).__name__}")
+
+
+def _wrong_dtype(name: str, found: Any, operand: Operand) -> InputError:
+    return InputError(f"{name} has dtype {found}, and this kernel takes {operand.dtype.name}")
+
+
+class NumpyArrays:
+    gpu: int | None = None
+
+    def check(self, name: str, array: Any, operand: Operand) -> None:
+        if not isinstance(array, np.ndarray):
+            raise InputError(f"{name} is a {type(array).__name__}, but a is a NumPy array; use one kind")
+        if array.dtype != operand.dtype.numpy:
+            raise _wrong_dtype(name, array.dtype, operand)
+        if name == "out" and not array.flags.writeable:
+            raise InputError("out is read-only")
+
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
+
+    def byte_strides(self, array: Any) -> tuple[int, ...]:
+        return tuple(array.strides)
+
+    def allocate(self, operand: Operand) -> Any:
+        strides = [stride * operand.dtype.size for stride in operand.strides[3 - operand.rank :]]
+        memory = np.empty(operand.span_bytes, np.uint8)
+        return np.ndarray(operand.shape, operand.dtype.numpy, memory, strides=strides)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        destination[...] = source.reshape(destination.shape)
+
+    def stream(self) -> int:
+        return 0
+
+
+class TorchArrays:
+    def __init__(self, torch: Any, device: Any) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise InputError(f"tensors on {device} are not supported")
+        self.torch, self.device = torch, device
+        self.gpu: int | None = device.index if device.type == "cuda" else None
+
+    def check(self, name: str, array: Any, operand: Operand) -> None:
+        if not isinstance(array, self.torch.Tensor):
+            raise InputError(f"{name} is a {type(array).__name__}, but a is a torch tensor; use one kind")
+        if array.device != self.device:
+            raise InputError(f"{name} is on {array.device}, but a is on {self.device}")
+        if array.dtype != getattr(self.torch, operand.dtype.name):
+            raise _wrong_dtype(name, array.dtype, operand)
+        if array.layout != self.torch.strided or array.is_neg():
+            raise InputError(f"{name} is sparse or lazily negated; pass a plain tensor")
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def byte_strides(self, array: Any) -> tuple[int, ...]:
+        size = array.element_size()
+        return tuple(stride * size for stride in array.stride())
+
+    def allocate(self, operand: Operand) -> Any:
+        dtype = getattr(self.torch, operand.dtype.name)
+        strides = operand.strides[3 - operand.rank :]
+        return self.torch.empty_strided(operand.shape, strides, dtype=dtype, device=self.device)
+
+    def copy(self, destination: Any, source: Any) -> None:
+        destination.detach().copy_(source.detach().reshape(destination.shape))
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else int(self.torch.cuda.current_stream(self.device).cuda_stream)

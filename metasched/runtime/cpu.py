@@ -1,0 +1,47 @@
+"""Runs a compiled kernel on the CPU."""
+
+import ctypes
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+
+import tvm
+import tvm_ffi
+
+from metasched.runtime.artifact import Artifact
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_THREADS_SHARE_ALL_CORES = -3  # TVM's kSpecifyThreadShareAllCore
+_pool = threading.local()
+
+
+def _use_threads(count: int) -> None:
+    """TVM keeps a pool for each calling thread, by default on half the CPUs and with its own pinning."""
+    if getattr(_pool, "threads", None) != count:
+        cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
+        tvm.get_global_func("runtime.config_threadpool")(_THREADS_SHARE_ALL_CORES, count, cpus)
+        _pool.threads = count
+
+
+class CpuExecutable:
+    workspace_bytes = 0
+
+    def __init__(self, artifact: Artifact, workload: Matmul, target: Target) -> None:
+        self.name = artifact.name
+        self._operands = tuple(workload.operands)
+        self._threads = target.cores
+        with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f".{artifact.format}") as file:
+            file.write(artifact.binary)
+            file.flush()
+            self._module = tvm_ffi.load_module(file.name, keep_module_alive=False)
+        self._function = self._module[artifact.name]
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
+        _use_threads(self._threads)
+        return functools.partial(self._function, *(ctypes.c_void_p(addresses[n]) for n in self._operands))
+
+    def close(self) -> None:
+        del self._function, self._module

@@ -1,0 +1,80 @@
+"""Launches a compiled kernel through the CUDA driver. Neither TVM nor PyTorch is needed."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cuda.bindings import driver
+
+from metasched.runtime.artifact import Artifact, Launch, TensorMap
+from metasched.runtime.cuda_driver import CudaModule, KernelArguments, call
+
+
+class CudaExecutable:
+    def __init__(self, artifact: Artifact) -> None:
+        self.name, self.workspace_bytes = artifact.name, artifact.workspace_bytes
+        self._artifact = artifact
+        self._module = CudaModule(artifact.binary)
+        self._functions = [self._module.function(launch.kernel) for launch in artifact.launches]
+        # Past 48 KiB, a kernel must ask for its shared memory.
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for function, launch in zip(self._functions, artifact.launches, strict=True):
+            call(driver.cuFuncSetAttribute, function, limit, launch.shared_bytes)
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
+        values: dict[str, Any] = {name: ctypes.c_void_p(address) for name, address in addresses.items()}
+        values |= {name: _encode(found, addresses) for name, found in self._artifact.tensor_maps.items()}
+        launches = [
+            (_configuration(launch, stream), function, KernelArguments([values[n] for n in launch.arguments]))
+            for launch, function in zip(self._artifact.launches, self._functions, strict=True)
+        ]
+
+        def run() -> None:
+            for configuration, function, arguments in launches:
+                call(driver.cuLaunchKernelEx, configuration, function, arguments.address, 0)
+
+        return run
+
+    def close(self) -> None:
+        self._module.close()
+
+
+def _configuration(launch: Launch, stream: int) -> Any:
+    attributes = []
+    if launch.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    if launch.dependent:
+        dependent = driver.CUlaunchAttribute()
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(dependent)
+    configuration = driver.CUlaunchConfig()
+    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = launch.grid
+    configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = launch.block
+    configuration.sharedMemBytes = launch.shared_bytes
+    configuration.hStream = driver.CUstream(stream)
+    if attributes:
+        configuration.attrs, configuration.numAttrs = attributes, len(attributes)
+    return configuration
+
+
+def _encode(tensor_map: TensorMap, addresses: Mapping[str, int]) -> Any:
+    promotion = f"L2_{tensor_map.l2_promotion_bytes}B" if tensor_map.l2_promotion_bytes else "NONE"
+    return call(
+        driver.cuTensorMapEncodeTiled,
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element_type}"),
+        len(tensor_map.extents),
+        addresses[tensor_map.buffer] + tensor_map.offset,
+        [driver.cuuint64_t(extent) for extent in tensor_map.extents],
+        [driver.cuuint64_t(stride) for stride in tensor_map.strides],
+        [driver.cuuint32_t(extent) for extent in tensor_map.box],
+        [driver.cuuint32_t(1) for _ in tensor_map.box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.swizzle_bytes}B"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
+    )
