@@ -1,0 +1,81 @@
+"""Finds, checks and stores the fastest matmul kernel for a shape and a device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from metasched.errors import (
+    BuildError,
+    DatabaseError,
+    DeviceError,
+    InputError,
+    LifecycleError,
+    MetaschedError,
+    NotTunedError,
+    TargetError,
+    TuningError,
+)
+from metasched.records import Record, Status
+from metasched.target import Target
+from metasched.version import VERSION
+from metasched.workload import Matmul
+
+if TYPE_CHECKING:
+    from metasched.database import Database
+    from metasched.runtime.kernel import Kernel
+    from metasched.strategies import ReplayTrace
+    from metasched.tuning.loading import load
+    from metasched.tuning.results import Progress, TuneResult
+    from metasched.tuning.sampling import sample
+    from metasched.tuning.tuner import Tuner, tune
+
+__version__ = VERSION
+__all__ = [
+    "BuildError",
+    "Database",
+    "DatabaseError",
+    "DeviceError",
+    "InputError",
+    "Kernel",
+    "LifecycleError",
+    "Matmul",
+    "MetaschedError",
+    "NotTunedError",
+    "Progress",
+    "Record",
+    "ReplayTrace",
+    "Status",
+    "Target",
+    "TargetError",
+    "TuneResult",
+    "Tuner",
+    "TuningError",
+    "load",
+    "sample",
+    "tune",
+]
+
+# Loaded on first use: TVM, NumPy and SQLAlchemy would slow down every command.
+_LAZY = {
+    "Database": "database",
+    "Kernel": "runtime.kernel",
+    "Progress": "tuning.results",
+    "ReplayTrace": "strategies",
+    "TuneResult": "tuning.results",
+    "Tuner": "tuning.tuner",
+    "load": "tuning.loading",
+    "sample": "tuning.sampling",
+    "tune": "tuning.tuner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("database", "spaces", "strategies"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

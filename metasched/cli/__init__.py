@@ -1,0 +1,60 @@
+"""The command line. Commands import what they need when they run, so that `--help` starts at once."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from metasched.cli import bench, db, doctor, sample, tune
+from metasched.errors import MetaschedError
+from metasched.measure.imports import keep_torch_out
+from metasched.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (tune.tune, bench.bench, sample.sample, doctor.doctor):
+    app.command()(command)
+app.add_typer(db.app, name="db")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"metasched {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find, check and store the fastest matmul kernel for a shape and a device."""
+
+
+class _Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which Typer would turn into an exit code of its own."""
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise _Interrupted(number)
+
+
+def main() -> None:
+    keep_torch_out()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(prog_name="metasched")
+    except MetaschedError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except _Interrupted as interruption:
+        print("interrupted; finished trials are stored, and the same command resumes", file=sys.stderr)
+        sys.exit(128 + interruption.args[0])
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
+        sys.exit(1)

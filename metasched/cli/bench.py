@@ -1,0 +1,122 @@
+"""`metasched bench`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from metasched.cli import options as opt
+from metasched.cli.output import note, number, print_json, print_table, ratio
+from metasched.cli.progress import show_progress
+from metasched.errors import InputError
+from metasched.hardware import resolve_target
+from metasched.tuning.options import DEFAULT_TRIALS_PER_ITER, SearchOptions, strategy_name
+from metasched.workload.shape_file import read_shapes
+
+if TYPE_CHECKING:
+    from metasched.tuning.benchmark import Figures
+
+
+def bench(
+    file: Annotated[
+        Path, typer.Argument(help="A table with the columns m, n and k, such as benchmarks/suite_gpu.csv.")
+    ],
+    groups: Annotated[
+        list[str] | None, typer.Option("--group", help="Only this group; may be repeated.")
+    ] = None,
+    dtype: opt.DType = "float32",
+    layout: opt.Layout = "nn",
+    target: opt.Target = "auto",
+    strategy: opt.Strategy = None,
+    trials: opt.Trials = None,
+    trials_per_iter: opt.TrialsPerIter = DEFAULT_TRIALS_PER_ITER,
+    timeout: opt.Timeout = None,
+    threads: opt.Threads = None,
+    seed: opt.Seed = 0,
+    spaces: opt.Spaces = None,
+    retime: Annotated[bool, typer.Option("--retime", help="Race finished shapes again.")] = False,
+    db: opt.Db = None,
+    json: opt.Json = False,
+) -> None:
+    """Tune every shape of a file and compare it with the vendor library. Resumes from the database."""
+    rows = read_shapes(file, dtype=dtype, layout=layout)
+    known = list(dict.fromkeys(row.group for row in rows if row.group))
+    if unknown := [name for name in groups or () if name not in known]:
+        raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")
+    rows = [row for row in dict.fromkeys(rows) if not groups or row.group in groups]
+    budget = SearchOptions.checked(trials, None, trials_per_iter, threads, seed)
+    strategy, device = strategy_name(strategy), resolve_target(target)
+
+    from metasched.tuning.benchmark import figures_of
+    from metasched.tuning.preflight import check_workload
+    from metasched.tuning.roofline import Roofline
+    from metasched.tuning.tuner import Tuner
+
+    for row in rows:
+        check_workload(row.workload, device)
+    figures, roofline = [], Roofline.of(device)
+    with Tuner(device, db, timeout=timeout) as tuner:
+        for index, row in enumerate(rows, 1):
+            with show_progress(
+                f"{row.workload} ({index}/{len(rows)})", budget.trials, every_trial=False
+            ) as progress:
+                result = tuner.tune(
+                    *(row.workload, strategy, budget.trials, seed),
+                    trials_per_iter=trials_per_iter,
+                    threads=threads,
+                    spaces=spaces or None,
+                    progress=progress,
+                    race_again=retime,
+                )
+            figures.append(figures_of(result, row.group, roofline))
+            note(f"  {ratio(result.speedup)} of the vendor, in {result.elapsed:.1f} s")
+    if json:
+        print_json(each.to_json() | {"target": str(device)} for each in figures)
+    else:
+        print(f"{device}\n")
+        _print_shapes(figures)
+        _print_means(figures)
+
+
+def _print_shapes(figures: "list[Figures]") -> None:
+    def microseconds(seconds: float | None) -> str:
+        return number(seconds and seconds * 1e6, ".1f")
+
+    columns = {
+        "group": [each.group or "-" for each in figures],
+        "workload": [str(each.workload) for each in figures],
+        "space": [each.space for each in figures],
+        "error": [number(each.relative_error, ".1e") for each in figures],
+        "us": [microseconds(each.seconds) for each in figures],
+        "TFLOPS": [number(each.tflops) for each in figures],
+        "GB/s": [number(each.gigabytes_per_second, ".0f") for each in figures],
+        "roofline": [number(each.roofline_fraction, ".0%") for each in figures],
+        "vs default": [ratio(each.vs_default) for each in figures],
+        "vs best": [ratio(each.vs_library_best) for each in figures],
+        "vs padded": [ratio(each.vs_padded) for each in figures],
+        "cold us": [microseconds(each.cold_seconds) for each in figures],
+        "cold vs default": [ratio(each.cold_vs_default) for each in figures],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+    print_table(
+        list(columns), zip(*columns.values(), strict=True), columns.keys() - {"group", "workload", "space"}
+    )
+
+
+def _print_means(figures: "list[Figures]") -> None:
+    from metasched.tuning.benchmark import geometric_mean, grouped
+
+    header = ["geometric mean", "shapes", "vs default", "vs best", "cold vs default"]
+    ratios = ("vs_default", "vs_library_best", "cold_vs_default")
+    rows = (
+        [name, len(members), *(ratio(geometric_mean(getattr(each, r) for each in members)) for r in ratios)]
+        for name, members in grouped(figures)
+    )
+    print()
+    print_table(header, rows, header[1:])
+    losses = sorted(
+        (each.vs_default, str(each.workload)) for each in figures if each.vs_default and each.vs_default < 1
+    )
+    print("\nlosses to the default:" + ("" if losses else " none"))
+    for value, workload in losses:
+        print(f"  {value:.3f}x  {workload}")

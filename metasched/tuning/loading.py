@@ -1,0 +1,69 @@
+"""From a stored record back to a kernel that can be called."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from metasched.database.store import Database, Location, opened
+from metasched.errors import NotTunedError
+from metasched.hardware import resolve_target
+from metasched.measure.builder_pool import BuilderPool
+from metasched.records import Race, Record, Role, VendorCall
+from metasched.runtime.artifact import Artifact
+from metasched.runtime.executable import Executable, load_executable
+from metasched.runtime.kernel import Kernel
+from metasched.runtime.vendor_calls import library_version
+from metasched.target import Target
+from metasched.workload import Matmul
+
+if TYPE_CHECKING:
+    from metasched.spaces import Space
+
+
+def build_record(record: Record, spaces: "Iterable[str | Space]" = ()) -> Artifact:
+    """From the cache, or else from the record's decisions."""
+    space = next((each for each in spaces if getattr(each, "name", None) == record.space), record.space)
+    with BuilderPool(1) as builders:
+        return builders.submit(record.workload, record.target, space, record.decisions).result()
+
+
+def load(
+    workload: Matmul,
+    target: str | Target = "auto",
+    db: Database | Location = None,
+    *,
+    vendor: bool = True,
+    spaces: "Iterable[str | Space]" = (),
+) -> Kernel:
+    """The fastest checked implementation of the latest race; with `vendor=False`, the best generated one.
+
+    `spaces` supplies the user's own spaces, if the record came from one.
+    """
+    device, record, race = resolve_target(target), None, None
+    if isinstance(db, Database) or Database.exists(db):
+        with opened(db) as database:
+            record, race = database.best(workload, device), database.latest_race(workload, device)
+    if record is None:
+        raise NotTunedError(
+            f"no tuned kernel for {workload} on {device}; run metasched.tune({workload!r}) first"
+        )
+    if vendor and race and (call := _faster_vendor_call(race, device)):
+        return Kernel(workload, device, load_on_device(call, workload, device), None, None)
+    artifact = build_record(record, spaces)
+    return Kernel(workload, device, load_on_device(artifact, workload, device), record, artifact.source)
+
+
+def _faster_vendor_call(race: Race, target: Target) -> VendorCall | None:
+    eligible = [entry for entry in race.entries if entry.verified and entry.role is not Role.PADDED]
+    call = min(eligible, key=lambda entry: entry.seconds).vendor if eligible else None
+    # Another version of the library has other algorithms, which nobody has checked.
+    return call if call and race.versions.get("vendor") == library_version(target) else None
+
+
+def load_on_device(source: Artifact | VendorCall, workload: Matmul, target: Target) -> Executable:
+    """It is never unloaded, because a CUDA graph may outlive the `Kernel` that it captured."""
+    if target.kind == "cpu":
+        return load_executable(source, workload, target)
+    from metasched.runtime.cuda_driver import on_gpu
+
+    with on_gpu(target.index):
+        return load_executable(source, workload, target)

@@ -1,0 +1,58 @@
+"""Checks that come before any trial, so that a fault of the machine is not stored as a kernel's."""
+
+from metasched.compiler.nvrtc import include_folders, nvrtc_version
+from metasched.errors import BuildError, InputError, TargetError, TuningError
+from metasched.hardware import host_cpu, host_memory_bytes, local_gpu
+from metasched.target import Target
+from metasched.version import tool_versions
+from metasched.workload import Matmul
+
+SUPPORTED_TVM_FFI = "0.1.14"
+
+
+def check_tvm() -> None:
+    found = tool_versions().get("apache-tvm-ffi", SUPPORTED_TVM_FFI)
+    if not found.startswith(SUPPORTED_TVM_FFI):
+        raise TuningError(
+            f"TVM crashes with apache-tvm-ffi {found}; pip install 'apache-tvm-ffi==0.1.14.post1'"
+        )
+
+
+def check_cuda_compiler() -> None:
+    nvrtc_version()
+    if not any((folder / "cuda_fp16.h").exists() for folder in include_folders()):
+        raise BuildError("CUDA's headers are missing; install the cuda extra: pip install '.[cuda]'")
+
+
+def check_toolchain(target: Target) -> None:
+    if target != (host_cpu() if target.kind == "cpu" else local_gpu(target.index)):
+        raise TargetError(f"{target} is not a device of this machine")
+    check_tvm()
+    if target.kind == "cuda":
+        check_cuda_compiler()
+
+
+def check_workload(workload: Matmul, target: Target) -> None:
+    if not isinstance(workload, Matmul):
+        raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
+    if target.kind == "cuda":
+        from metasched.runtime.cuda_driver import gpu_memory_bytes
+
+        available = gpu_memory_bytes(target.index)
+    else:
+        available = host_memory_bytes()
+    if (needed := _bytes_to_check(workload, target)) > available:
+        raise InputError(
+            f"tuning {workload} takes {needed / 2**30:.1f} GiB for operands and references, "
+            f"and the device has {available / 2**30:.1f} GiB; use a smaller shape"
+        )
+
+
+def _bytes_to_check(workload: Matmul, target: Target) -> int:
+    """Two cases of operands with their references; the CPU's are computed through float64 copies."""
+    stored = 2 * sum(operand.span_bytes for operand in workload.operands.values())
+    outputs = workload.batch * workload.m * workload.n
+    if target.kind == "cuda":
+        return stored - workload.operands["c"].span_bytes + 2 * outputs * workload.epilogue_type.size
+    inputs = workload.batch * workload.k * (workload.m + workload.n)
+    return stored + outputs * (4 * workload.out_type.size + 32) + 16 * inputs

@@ -1,0 +1,37 @@
+"""The least time that a device could take, from its peak rates."""
+
+from dataclasses import dataclass
+
+from metasched.target import Target
+from metasched.workload import Matmul
+
+# Multiply-adds of one multiprocessor in a cycle, dense: 16-bit on tensor cores, float32, float64.
+# Other inputs on tensor cores scale from the first by their size.
+_GPU_RATES = {80: (1024, 64, 64), 86: (512, 128, 2), 89: (512, 128, 2), 90: (2048, 128, 128)}
+
+
+@dataclass(frozen=True)
+class Roofline:
+    target: Target
+    hertz: float
+    bytes_per_second: float
+
+    @classmethod
+    def of(cls, target: Target) -> "Roofline | None":
+        """A GPU's is that of its data sheet, at the boost clock. A CPU's peak is not known to us."""
+        if target.sm not in _GPU_RATES:
+            return None
+        from metasched.runtime.cuda_driver import gpu_attribute
+
+        hertz, memory_hertz = (
+            1000 * gpu_attribute(target.index, name) for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE")
+        )
+        bus_bytes = gpu_attribute(target.index, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+        return cls(target, hertz, 2 * memory_hertz * bus_bytes)  # two transfers a clock
+
+    def least_seconds(self, workload: Matmul) -> float:
+        tensor, single, double = _GPU_RATES[self.target.sm]
+        dtype = workload.product_type
+        rate = double if dtype.size == 8 else tensor * 2 / dtype.size if dtype.tensor_core_sm else single
+        multiplying = workload.flops / 2 / (rate * self.target.cores * self.hertz)
+        return max(multiplying, workload.bytes_moved / self.bytes_per_second)

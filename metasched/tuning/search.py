@@ -1,0 +1,121 @@
+"""One search: batches of candidates are built, checked, timed and committed."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+
+from metasched.errors import BuildError
+from metasched.records import Baseline, Measurement, Record, Status
+from metasched.runtime.artifact import Artifact
+from metasched.runtime.vendor_calls import default_calls
+from metasched.spaces.base import trace_to_json
+from metasched.strategies import Candidate, SearchStrategy
+from metasched.tuning.options import SearchOptions
+from metasched.tuning.results import Phase, Progress, StopReason
+from metasched.tuning.workbench import Workbench
+
+# A space that cannot be counted is spent once this many slots in a row find nothing new.
+_EMPTY_SLOTS = 16
+# Out of time and with no working kernel yet, a search tries this many more.
+_LAST_CHANCES = 8
+
+
+class Search:
+    def __init__(
+        self, bench: Workbench, options: SearchOptions, deadline: float, report: Callable[[Progress], None]
+    ) -> None:
+        self._bench, self._options, self._deadline, self._report = bench, options, deadline, report
+        workload, target, database = bench.workload, bench.target, bench.database
+        self._known = database.kernel_keys(workload, target)
+        self._failures = sum(s.trials - s.by_status.get("ok", 0) for s in database.stats(workload, target))
+        self._best = next((record.seconds for record in database.fastest_trials(workload, target, 1)), None)
+        self._baseline: Baseline | None = None
+        self._baseline_timed = False
+        self.new_trials = 0
+
+    def progress(self, phase: Phase, trial: Record | None = None) -> None:
+        counts = len(self._known), self._failures
+        self._report(Progress(self._bench.workload, phase, *counts, self._best, self._baseline, trial))
+
+    def run(self, strategy: SearchStrategy) -> StopReason:
+        """Slots can stay empty, so the strategy is asked again for what they left of the budget."""
+        options, slot, empty_slots = self._options, len(self._known), 0
+        while (missing := options.trials - len(self._known)) > 0:
+            strategy.pre_tuning(missing, options.trials_per_iter, frozenset(self._known), slot)
+            batches = 0
+            try:
+                while empty_slots < _EMPTY_SLOTS and not self._out_of_time():
+                    self.progress("sampling")
+                    if (candidates := strategy.generate_measure_candidates()) is None:
+                        break
+                    window = max(1, min(options.trials_per_iter, missing - batches * options.trials_per_iter))
+                    batches, slot = batches + 1, slot + window
+                    before = len(self._known)
+                    results = self._measure(candidates, strategy.name)
+                    strategy.notify_runner_results(candidates[: len(results)], results)
+                    empty_slots = 0 if len(self._known) > before else empty_slots + window
+            finally:
+                strategy.post_tuning()
+            if len(self._known) < options.trials and self._out_of_time():
+                return "time"
+            if not batches or empty_slots >= _EMPTY_SLOTS:
+                return "exhausted"
+        return "trials"
+
+    def _out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline and (
+            self._best is not None or self.new_trials >= _LAST_CHANCES
+        )
+
+    def _measure(self, candidates: Sequence[Candidate], strategy: str) -> list[Measurement]:
+        """In slot order, so that a seed gives the same records; cut short when time runs out."""
+        bench, results = self._bench, []
+        # A GPU is timed while the builders go on. A CPU kernel needs their cores, so they take turns.
+        overlap = bench.target.kind == "cuda"
+        group = max(1, len(candidates)) if overlap else 2 * bench.builders.size + 2
+        for first in range(0, len(candidates), group):
+            chosen = candidates[first : first + group]
+            builds = [bench.build(candidate.space.name, candidate.decisions) for candidate in chosen]
+            try:
+                if not overlap:
+                    wait(builds)
+                self._time_baseline()
+                for candidate, build in zip(chosen, builds, strict=True):
+                    results.append(self._trial(candidate, build, strategy))
+                    if self._out_of_time():
+                        return results
+            finally:
+                for build in builds:
+                    build.cancel()
+        return results
+
+    def _trial(self, candidate: Candidate, build: Future[Artifact], strategy: str) -> Measurement:
+        bench = self._bench
+        try:
+            measurement = bench.runner.screen(bench.workload, build.result())
+        except BuildError as error:
+            measurement = Measurement(Status.BUILD_ERROR, error=str(error))
+        record = bench.database.add_trial(
+            bench.workload,
+            bench.target,
+            candidate.space.name,
+            candidate.decisions,
+            measurement,
+            trace=trace_to_json(candidate.schedule.trace),
+            strategy=strategy,
+        )
+        self._known.add(candidate.key)
+        self.new_trials += 1
+        self._failures += measurement.status is not Status.OK
+        self._best = min(filter(None, (self._best, measurement.seconds)), default=None)
+        self.progress("measuring", record)
+        return measurement
+
+    def _time_baseline(self) -> None:
+        """Once, for the progress display."""
+        if not self._baseline_timed:
+            self._baseline_timed, bench = True, self._bench
+            for call in default_calls(bench.workload, bench.target):
+                seconds = bench.runner.screen(bench.workload, call).seconds
+                if seconds and (self._baseline is None or seconds < self._baseline.seconds):
+                    self._baseline = Baseline(call.name, seconds)

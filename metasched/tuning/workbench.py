@@ -1,0 +1,30 @@
+"""What the stages of tuning one workload share."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from metasched.database import Database
+from metasched.measure.builder_pool import BuilderPool
+from metasched.measure.runner_client import RunnerClient
+from metasched.records import Decisions
+from metasched.runtime.artifact import Artifact
+from metasched.target import Target
+from metasched.workload import Matmul
+
+if TYPE_CHECKING:
+    from metasched.spaces import Space
+
+
+@dataclass(frozen=True)
+class Workbench:
+    workload: Matmul
+    target: Target
+    database: Database
+    builders: BuilderPool
+    runner: RunnerClient
+    own_spaces: Mapping[str, "Space"]  # the user's, which builders cannot find by name
+
+    def build(self, space: str, decisions: Decisions) -> Future[Artifact]:
+        return self.builders.submit(self.workload, self.target, self.own_spaces.get(space, space), decisions)

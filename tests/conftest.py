@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from metasched.errors import TargetError
+from metasched.hardware import host_cpu, local_gpu
+
+
+def find_gpu():
+    try:
+        return local_gpu(0)
+    except TargetError:
+        return None
+
+
+def pytest_collection_modifyitems(items):
+    if find_gpu() is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """No test touches the user's database or cache."""
+    folder = tmp_path_factory.mktemp("home")
+    os.environ["METASCHED_CACHE"] = str(folder / "cache")
+    os.environ["METASCHED_DB"] = str(folder / "default.db")
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return host_cpu()
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return find_gpu()
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def target(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return str(tmp_path / "tuning.db")

@@ -1,0 +1,49 @@
+"""Runs the command line as users do, and watches the processes that it starts."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "metasched"]
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+
+
+def run_json(*arguments, **options):
+    done = run(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
+
+
+def _states():
+    """(pid, parent) of every process that is not a zombie."""
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+        except OSError:
+            continue
+        if state != "Z":
+            yield int(stat.parent.name), int(parent)
+
+
+def children_of(pid):
+    return {child for child, parent in _states() if parent == pid}
+
+
+def survivors(pids, patience=10):
+    end = time.monotonic() + patience
+    while (alive := pids & {pid for pid, _ in _states()}) and time.monotonic() < end:
+        time.sleep(0.1)
+    return alive
