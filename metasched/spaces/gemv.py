@@ -94,7 +94,7 @@ class Gemv(Space):
         return "too many blocks" if workload.batch * plan.blocks_a_matrix > MAX_TILES else None
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
-        plan, inputs = _Plan(workload, **decisions), Inputs.plan(workload, need_k_major=True)
+        plan, inputs = _Plan(workload, **decisions), Inputs.plan(workload, k_major=True)
         shared_bytes = plan.warps * workload.m * plan.columns * workload.accumulator.size
         grid = Grid(
             workload.batch * plan.blocks_a_matrix, plan.threads, shared_bytes, dependent=bool(plan.pdl)

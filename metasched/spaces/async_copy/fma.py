@@ -3,7 +3,19 @@
 from dataclasses import dataclass
 
 from metasched.spaces.async_copy.plan import Plan
-from metasched.spaces.gpu.emit import WARP, Expr, Thread, assign, loop, registers, u32, unrolled, variable
+from metasched.spaces.gpu.emit import (
+    WARP,
+    Expr,
+    Thread,
+    assign,
+    cast,
+    loop,
+    ptx_value,
+    registers,
+    u32,
+    unrolled,
+    variable,
+)
 from metasched.spaces.gpu.output import Output
 from metasched.spaces.gpu.shared_tile import SharedTile
 from metasched.spaces.gpu.tile_order import Origin
@@ -70,10 +82,24 @@ class WarpFma:
             ]
             for first in range(0, unroll, rows.vector):
                 a, b = rows.load("a", starts[0], first), columns.load("b", starts[1], first)
-                with unrolled("k", rows.vector) as k, unrolled("i", rows.count) as i:
-                    with unrolled("j", columns.count) as j:
-                        total = self.sums[i * columns.count + j]
-                        assign(total, total + a[k * rows.count + i] * b[k * columns.count + j])
+                with unrolled("k", rows.vector) as k:
+                    self._outer_product(a, b, k)
+
+    def _outer_product(self, a: Expr, b: Expr, k: Expr) -> None:
+        """The order decides which operands the hardware can reuse, and which meet in one register bank."""
+        rows, columns, by_column = self.rows.count, self.columns.count, self.plan.by_column
+        slow, fast = (columns, rows) if by_column else (rows, columns)
+        with unrolled("outer", slow) as outer, unrolled("inner", fast) as inner:
+            if self.plan.serpentine:
+                inner = inner + outer % 2 * (fast - 1 - 2 * inner)
+            i, j = (inner, outer) if by_column else (outer, inner)
+            total = self.sums[i * columns + j]
+            assign(total, total + a[k * rows + i] * b[k * columns + j])
+
+    def _released(self, total: Expr) -> Expr:
+        """Adds zero. A vector store would otherwise tie each sum to the register bank of its own factor."""
+        is_float = self.plan.workload.accumulator.is_float
+        return ptx_value("add.rn.f32", "float32", total, cast(0, "float32")) if is_float else total
 
     def store(self, output: Output, origin: Origin) -> None:
         rows, columns = self.rows, self.columns
@@ -81,7 +107,7 @@ class WarpFma:
         with unrolled("run", columns.count // columns.run) as run:
             first = run * columns.run
             sums = [
-                [self.sums[i * columns.count + first + j] for j in range(columns.run)]
+                [self._released(self.sums[i * columns.count + first + j]) for j in range(columns.run)]
                 for i in range(rows.count)
             ]
             column = origin.column + columns.lane * columns.run + columns.position(first)

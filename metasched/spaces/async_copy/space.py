@@ -35,8 +35,12 @@ class _AsyncCopySpace(Space):
     def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]: ...
 
     def _plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
-        # `ldmatrix` transposes 16-bit elements only.
-        inputs = Inputs.plan(workload, need_k_major=self.tensor_cores and workload.in_type.size in (1, 4))
+        k_major = None
+        if self.tensor_cores and workload.in_type.size in (1, 4):
+            k_major = True  # `ldmatrix` transposes 16-bit elements only
+        if decisions.get("transpose"):
+            k_major = False
+        inputs = Inputs.plan(workload, k_major)
         return Plan(workload, target, inputs, self.tensor_cores, **decisions)
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
@@ -127,4 +131,13 @@ class AsyncFma(_AsyncCopySpace):
             return plan.warp_rows / down + plan.warp_columns * down / WARP
 
         lanes = favour_fastest(((down, loads(down)) for down in (4, 8)), keep=2, sharpness=6)
-        return {"lanes_down": dict(lanes), "unroll": {4: 0.3, 8: 1.0, 16: 1.0, 32: 0.5}}
+        workload = plan.workload
+        # The copy is repaid only where every element is used many times.
+        worth_copying = min(workload.m, workload.n) >= 512 and any(map(workload.k_contiguous, "ab"))
+        return {
+            "lanes_down": dict(lanes),
+            "unroll": {4: 0.5, 8: 1.0, 16: 1.0, 32: 0.3},
+            "by_column": evenly((0, 1)),
+            "serpentine": evenly((0, 1)),
+            "transpose": evenly((0, 1) if worth_copying else (0,)),
+        }

@@ -57,7 +57,7 @@ def variable(name: str, value: Expr, dtype: str | None = None) -> Expr:
 
 def all_of(*conditions: Expr) -> Expr:
     """Leaves out the conditions that are true before the kernel runs."""
-    open_questions = [condition for condition in conditions if condition is not True]
+    open_questions = [tirx.convert(condition) for condition in conditions if condition is not True]
     return tirx.all(*open_questions) if open_questions else True
 
 
@@ -68,6 +68,13 @@ def when(condition: Expr) -> Iterator[None]:
     else:
         with T.If(condition), T.Then():
             yield
+
+
+@contextmanager
+def one_lane() -> Iterator[None]:
+    """Always the same lane of a whole warp. The compiler then knows that TMA's operands are uniform."""
+    with when(script.cuda.elect_sync() != u32(0)):
+        yield
 
 
 def either(condition: Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
@@ -92,7 +99,7 @@ def unrolled(name: str, count: int) -> Iterator[Expr]:
 
 
 @contextmanager
-def strided(name: str, first: Expr, stop: int, step: int) -> Iterator[Expr]:
+def strided(name: str, first: Expr, stop: Expr, step: int) -> Iterator[Expr]:
     index = variable(name, first)
     with T.While(index < stop):
         yield index
@@ -107,9 +114,10 @@ def sync_block() -> None:
     ptx("bar.sync", u32(0))
 
 
-def sync_cluster() -> None:
+def sync_cluster(ordering: str = "release") -> None:
+    """`relaxed` publishes no writes, and so saves a fence that takes hundreds of cycles."""
     sync_warp()  # the aligned forms need the whole warp at once
-    ptx("barrier.cluster.arrive.release.aligned")
+    ptx(f"barrier.cluster.arrive.{ordering}.aligned")
     ptx("barrier.cluster.wait.acquire.aligned")
 
 

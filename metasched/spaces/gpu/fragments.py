@@ -9,6 +9,7 @@ from metasched.spaces.gpu.emit import (
     assign,
     cast,
     i32,
+    one_lane,
     ptx,
     registers,
     sync_warp,
@@ -148,7 +149,7 @@ class StagedStore:
     def wait(self, pending: int = 0) -> None:
         """Until TMA has read all but the last `pending` buffers."""
         if self.by_tma:
-            with when(self.lane == 0):
+            with one_lane():
                 ptx("cp.async.bulk.wait_group.read", pending)
 
     def _at(self, buffer: Expr, row: Expr, byte: Expr) -> Expr:
@@ -170,7 +171,7 @@ class StagedStore:
     def _send(self, buffer: Expr, corner: Origin) -> None:
         ptx("fence.proxy.async.shared::cta")  # TMA would not otherwise see ordinary stores
         sync_warp()
-        with when(self.lane == 0):
+        with one_lane():
             hint, policy = ("", []) if self.policy is None else (".L2::cache_hint", [self.policy])
             ptx(
                 f"cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group{hint}",

@@ -59,12 +59,13 @@ class Inputs:
     workspace_bytes: int
 
     @classmethod
-    def plan(cls, workload: Matmul, need_k_major: bool) -> "Inputs":
+    def plan(cls, workload: Matmul, k_major: bool | None = None) -> "Inputs":
+        """`k_major` says which way rows must run, if the kernel cannot take both."""
         chosen, copies, used = [], [], 0
         for name in "ab":
             stored = workload.operands[name]
             source = Input(stored if stored.stride else replace(stored, batch=1), workload.k_contiguous(name))
-            turn = need_k_major and not source.k_major
+            turn = k_major not in (None, source.k_major)
             if turn or not stored.rows_aligned(VECTOR_BYTES):
                 rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)
                 boundary = _LINE_BYTES if columns * source.size > _LINE_BYTES else VECTOR_BYTES
@@ -72,7 +73,7 @@ class Inputs:
                 padded = Operand(
                     WORKSPACE, stored.dtype, source.stored.batch, rows, columns, pitch, rows * pitch, 3
                 )
-                copies.append((source, Input(padded, source.k_major or turn, used)))
+                copies.append((source, Input(padded, source.k_major != turn, used)))
                 used += round_up(padded.batch * padded.stride * source.size, 256)
                 source = copies[-1][1]
             chosen.append(source)

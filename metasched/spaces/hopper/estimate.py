@@ -1,46 +1,71 @@
-"""A rough time for a Hopper kernel's geometry. It ranks geometries for sampling, and nothing else."""
+"""A rough time for a Hopper kernel. It ranks kernels for sampling, and nothing else.
+
+Times are cycles and rates are bytes a cycle. The constants are rounded from a fit to trials on an H200.
+"""
 
 from metasched.integers import ceil_div
+from metasched.spaces.gpu.fragments import staging_row_bytes
 from metasched.spaces.gpu.shared_tile import ROW_BYTES
 from metasched.spaces.hopper.plan import Plan
 
-# Bytes a cycle: from L2 into one multiprocessor, and from device memory into all of them.
-_L2_RATE = 48
-_MEMORY_RATE = 1700
-_LOAD_LATENCY = 1200
-_LAUNCH = 2500
+_LAUNCH, _CLUSTER_LAUNCH = 2800, 150
+_MEMORY_RATE = 2400  # of the whole device
+_L2_RATE, _FILL_RATE = 75, 140  # into one multiprocessor, and into its shared memory
+_LOAD_LATENCY, _MULTICAST_LATENCY = 1500, 250
+_SHORTEST_STEP = 250  # a stage's barriers and the start of a wgmma
+_STAGED_RATE, _DIRECT_RATE, _PEER_RATE = 32, 5, 16
+_SPLIT_BARRIERS = 400
+
+
+def _slowest(*times: float) -> float:
+    """A soft maximum: limits that are nearly equal hold each other up."""
+    return float(sum(time**4 for time in times) ** 0.25)
 
 
 def estimated_cycles(plan: Plan) -> float:
-    workload, columns = plan.workload, plan.tile_columns
-    slabs = ceil_div(ceil_div(workload.k * workload.in_type.size, ROW_BYTES), plan.split_k)
-    instructions = 4 * plan.blocks * plan.consumers_a_tile
-
-    # One slab of K. A wgmma takes half a cycle a column, unless reading its operands takes longer.
-    reading = instructions * (16 + columns / 4)
-    multiplying = max(instructions * columns / 2, reading)
-    real = [min(tile.extent, tile.source.extent) * ROW_BYTES for tile in plan.tiles]
-    fetching = sum(count / sharers for count, sharers in zip(real, plan.sharers, strict=True)) / _L2_RATE
-    filling = plan.stage_bytes / plan.slabs / 128
-    # Under load the chip runs at its power limit, so data moved costs time even when it is hidden.
-    slab = max(multiplying, fetching, filling, 60) + 0.12 * fetching + 0.08 * reading
-
-    elements = min(plan.tile_rows, plan.extents[0]) * min(columns, plan.extents[1])
-    arithmetic = sum(2 if step.exact else 14 for step in workload.steps)
-    storing = 200 + elements * (workload.out_type.size / (12 if plan.swap else 64) + arithmetic / 100)
-    if plan.split_k > 1:
-        storing = storing / plan.split_k + 700 + plan.tile_rows * columns * 4 / 24
-
     waves = ceil_div(plan.order.count, plan.resident_clusters)
-    blocks = min(plan.order.count, plan.resident_clusters) * plan.cluster
-    neighbours = ceil_div(blocks, plan.target.cores)
-    tiles, summing = waves * neighbours, slabs * slab
+    neighbours = ceil_div(min(plan.order.count, plan.resident_clusters) * plan.cluster, plan.target.cores)
+    slabs = ceil_div(ceil_div(plan.workload.k * plan.workload.in_type.size, ROW_BYTES), plan.split_k)
+    tiles, summing, storing = waves * neighbours, slabs * _slab_cycles(plan, neighbours), _store_cycles(plan)
     if plan.pingpong or neighbours > 1:
         busy = tiles * max(summing, (summing + storing) / 2) + min(summing, storing)
     else:
         busy = tiles * (summing + storing)
+    start = _LAUNCH + _CLUSTER_LAUNCH * (plan.cluster > 1)
+    return start + _slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
 
-    # Memory runs at full rate only while enough bytes are on their way.
-    in_flight = blocks * plan.shared_limit * sum(real) / (plan.stage_bytes / plan.slabs)
-    memory = workload.bytes_moved / min(_MEMORY_RATE, in_flight / _LOAD_LATENCY)
-    return float(_LAUNCH + max(busy, memory) + 0.2 * min(busy, memory) + 150 * (plan.cluster > 1))
+
+def _slab_cycles(plan: Plan, neighbours: int) -> float:
+    # A wgmma takes half a cycle a column, unless reading its operands takes longer.
+    instructions = 4 * plan.blocks * plan.consumers_a_tile
+    reading = instructions * (16 + plan.tile_columns / 4)
+    multiplying = max(instructions * plan.tile_columns / 2, reading)
+    if plan.promote:
+        # Nothing multiplies while a consumer adds up its sums, unless another has work in flight.
+        multiplying *= 1.15 if plan.consumers_a_tile * neighbours > 1 else 1.5
+    fetching = sum(
+        min(tile.byte_count / plan.slabs, tile.source.extent * ROW_BYTES)
+        * (0.5 + 0.5 / sharers)
+        * (1 if tile.source.stored.rows_aligned(ROW_BYTES) else 1.6)  # a row then straddles two lines
+        / _L2_RATE
+        for tile, sharers in zip(plan.tiles, plan.sharers, strict=True)
+    )
+    filling = plan.stage_bytes / plan.slabs / _FILL_RATE
+    latency = _LOAD_LATENCY + _MULTICAST_LATENCY * (plan.multicast > 1)
+    waiting = latency / ((plan.stages - 1) * plan.slabs * neighbours)
+    # Under load the chip runs at its power limit, so data moved costs time even when it is hidden.
+    power = 0.06 * fetching + 0.1 * reading
+    return _slowest(multiplying, fetching, filling, waiting, _SHORTEST_STEP / plan.slabs / neighbours) + power
+
+
+def _store_cycles(plan: Plan) -> float:
+    workload = plan.workload
+    elements = min(plan.tile_rows, plan.extents[0]) * min(plan.tile_columns, plan.extents[1])
+    rate = _DIRECT_RATE / (1 + plan.swap)
+    if plan.staging:
+        rate = _STAGED_RATE * (staging_row_bytes(workload, plan.tile_columns) / ROW_BYTES) ** 0.5
+    instructions = sum(2 if step.exact else 14 for step in workload.steps)
+    storing = 100 + elements * (workload.out_type.size / rate + instructions / 128)
+    if plan.split_k == 1:
+        return storing
+    return storing / plan.split_k + _SPLIT_BARRIERS + plan.tile_rows * plan.tile_columns * 4 / _PEER_RATE

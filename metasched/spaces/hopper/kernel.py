@@ -10,11 +10,13 @@ from metasched.spaces.gpu.emit import (
     Expr,
     Grid,
     Thread,
+    all_of,
     assign,
     await_previous_kernel,
     build_kernel,
     either,
     loop,
+    one_lane,
     ptx,
     strided,
     sync_block,
@@ -23,7 +25,7 @@ from metasched.spaces.gpu.emit import (
     variable,
     when,
 )
-from metasched.spaces.gpu.fragments import FRAGMENT_ROWS, StagedStore, store_directly
+from metasched.spaces.gpu.fragments import FRAGMENT_ROWS, Fragments, StagedStore, store_directly
 from metasched.spaces.gpu.output import Output
 from metasched.spaces.gpu.tile_order import Origin
 from metasched.spaces.hopper.pipeline import Pipeline
@@ -58,6 +60,7 @@ class _Block:
         self.plan, self.thread = plan, thread
         self.pipeline = Pipeline(plan, thread)
         self.first_tile, self.rank = thread.block // plan.cluster, thread.block % plan.cluster
+        self.producer = WARPGROUP * plan.consumers // WARP  # its warp
         self.first_step: Expr = 0
         self.steps: Expr = plan.steps
         if plan.split_k > 1:
@@ -66,15 +69,17 @@ class _Block:
 
     def run(self, maps: list[str]) -> None:
         plan, thread = self.plan, self.thread
-        producer = WARPGROUP * plan.consumers
-        with when(thread.index == producer):
+        with when(thread.warp == self.producer), one_lane():
             for name in maps:
                 ptx("prefetch.tensormap", thread.addresses[name])
-        self.pipeline.initialise()
-        sync_cluster() if plan.multicast > 1 else sync_block()
-        either(thread.warp >= producer // WARP, self._produce, self._consume)
-        if plan.cluster > 1:
-            sync_cluster()  # a peer may still signal this block's barriers, or read its sums
+        with when(thread.warp == 0), one_lane():
+            self.pipeline.initialise()
+        if plan.multicast > 1:
+            sync_cluster("relaxed")  # `initialise` ends with its own fence
+        sync_block()
+        either(thread.warp >= self.producer, self._produce, self._consume)
+        if plan.split_k > 1:
+            sync_cluster()  # a peer may still be reading this block's sums
 
     def _origin(self, tile: Expr) -> Origin:
         plan = self.plan
@@ -87,12 +92,12 @@ class _Block:
         plan, pipeline = self.plan, self.pipeline
         if plan.register_split:
             ptx("setmaxnreg.dec.sync.aligned.u32", plan.register_split[0])
-        with when(self.thread.index == WARPGROUP * plan.consumers):
+        with when(self.thread.warp == self.producer), one_lane():
             loader = TmaLoader(plan, self.thread)
             if plan.prefetch:
-                origin = self._origin(self.first_tile)
-                with loop("step", tirx.min(plan.prefetch, self.steps)) as step:
-                    loader.prefetch(origin, self.first_step + step)
+                loader.prefetch(
+                    self._origin(self.first_tile), self.first_step, tirx.min(plan.prefetch, self.steps)
+                )
             await_previous_kernel(plan.pdl)
             with strided("tile", self.first_tile, plan.order.count, plan.clusters) as tile:
                 origin = self._origin(tile)
@@ -100,6 +105,11 @@ class _Block:
                     pipeline.acquire()
                     loader.load(origin, self.first_step + step, pipeline.stage, pipeline.full(pipeline.stage))
                     pipeline.advance()
+                    if plan.lookahead:
+                        with when(step + plan.prefetch < self.steps):
+                            loader.prefetch_step(origin, self.first_step + step + plan.prefetch)
+            if plan.multicast > 1:
+                pipeline.drain()
         if plan.split_k > 1:
             sync_cluster()  # the one in `reduce_and_store` counts every thread
 
@@ -116,20 +126,14 @@ class _Block:
         if plan.pingpong:
             first_tile, stride = first_tile + consumer * stride, 2 * stride
             pipeline.skip(consumer * plan.steps)
-            turn = variable("turn_parity", 1 - consumer)
+        turn = variable("turn_parity", 1 - consumer)
         await_previous_kernel(plan.pdl)
 
         with strided("tile", first_tile, plan.order.count, stride) as tile:
             origin = self._origin(tile)
             workers = WARPGROUP * plan.consumers_a_tile
             output.prefetch(origin, plan.tile_rows, plan.tile_columns, thread.index % workers, workers)
-            if plan.pingpong:
-                pipeline.await_turn(consumer, turn)
-                assign(turn, turn ^ 1)
-                sums = main_loop.run(self.steps, lambda: pipeline.pass_turn(consumer))
-                pipeline.skip(plan.steps)
-            else:
-                sums = main_loop.run(self.steps, lambda: None)
+            sums = self._multiply_in_turn(main_loop, consumer, turn)
             origin = replace(origin, row=origin.row + first_row + thread.warp % 4 * FRAGMENT_ROWS)
             if plan.split_k > 1:
                 reduce_and_store(plan, sums, output, origin)
@@ -139,6 +143,25 @@ class _Block:
                 store_directly(sums.finished(output, origin), output, origin)
         if staged:
             staged.wait()  # shared memory must outlive TMA's reads of it
+
+    def _multiply_in_turn(self, main_loop: MainLoop, consumer: Expr, turn: Expr) -> Fragments:
+        plan, pipeline = self.plan, self.pipeline
+        if not plan.pingpong and not plan.skew:
+            return main_loop.run(self.steps, lambda step: None)
+        with when(True if plan.pingpong else consumer == 1):
+            pipeline.await_turn(consumer, turn)
+        assign(turn, turn ^ 1)
+
+        def after_issue(step: Expr) -> None:
+            with when(
+                step == plan.steps - 1 if plan.pingpong else all_of(consumer == 0, step == plan.skew - 1)
+            ):
+                pipeline.pass_turn(consumer)
+
+        sums = main_loop.run(self.steps, after_issue)
+        if plan.pingpong:
+            pipeline.skip(plan.steps)
+        return sums
 
     def _staged_store(self, output: Output) -> StagedStore | None:
         plan = self.plan

@@ -3,7 +3,18 @@
 from tvm.script import tirx as script
 from tvm.script.ir_builder import tirx as T
 
-from metasched.spaces.gpu.emit import Expr, Thread, assign, ptx, ptx_value, u32, unrolled, variable, when
+from metasched.spaces.gpu.emit import (
+    Expr,
+    Thread,
+    assign,
+    loop,
+    ptx,
+    ptx_value,
+    u32,
+    unrolled,
+    variable,
+    when,
+)
 from metasched.spaces.hopper.plan import Plan
 
 _WARPS_A_CONSUMER = 4
@@ -40,15 +51,15 @@ class Pipeline:
         return self._barrier(2 * self.plan.stages + consumer)
 
     def initialise(self) -> None:
+        """By one thread."""
         plan = self.plan
         # A multicast writes into every block of the cluster, so all their readers must be done.
         readers = _WARPS_A_CONSUMER * plan.consumers_a_tile * plan.multicast
-        with when(self.thread.index < plan.stages):
-            ptx("mbarrier.init.shared.b64", self.full(self.thread.index), u32(1))
-            ptx("mbarrier.init.shared.b64", self.empty(self.thread.index), u32(readers))
-        if plan.pingpong:
-            with when(self.thread.index == 0), unrolled("consumer", 2) as consumer:
-                ptx("mbarrier.init.shared.b64", self._turn(consumer), u32(_WARPS_A_CONSUMER))
+        with unrolled("stage", plan.stages) as stage:
+            ptx("mbarrier.init.shared.b64", self.full(stage), u32(1))
+            ptx("mbarrier.init.shared.b64", self.empty(stage), u32(readers))
+        for consumer in (0, 1) if plan.pingpong or plan.skew else ():
+            ptx("mbarrier.init.shared.b64", self._turn(consumer), u32(_WARPS_A_CONSUMER))
         ptx("fence.mbarrier_init.release.cluster")
 
     def advance(self) -> None:
@@ -66,6 +77,12 @@ class Pipeline:
         """The producer waits for room, and says how many bytes will fill it."""
         await_phase(self.empty(self.stage), self.phase ^ 1)
         ptx("mbarrier.arrive.expect_tx.shared.b64", self.full(self.stage), u32(self.plan.stage_bytes))
+
+    def drain(self) -> None:
+        """The producer waits for every stage's last readers, whose signals must find this block alive."""
+        with loop("stage", self.plan.stages):
+            await_phase(self.empty(self.stage), self.phase ^ 1)
+            self.advance()
 
     def await_data(self) -> None:
         await_phase(self.full(self.stage), self.phase)

@@ -42,7 +42,10 @@ class Plan:
     staging: int = 0  # buffers a warp for the output; 0 stores from registers
     group: int = 1
     pdl: int = 0
-    prefetch: int = 0  # stages requested into L2 before the previous kernel ends
+    prefetch: int = 0  # steps requested into L2 at the start, even while the previous kernel runs
+    lookahead: int = 0  # the requests then stay that many steps ahead of the loads
+    skew: int = 0  # steps by which the second consumer trails, so that their stores fall at different times
+    l2_promotion: int = 256  # bytes that L2 fetches around a miss
     stream_input: int = 0  # L2 evicts the larger input first
     stream_output: int = 0
     promote: int = 0  # stages between additions into full-precision sums; 0 for never
@@ -99,14 +102,11 @@ class Plan:
 
     @property
     def resident_clusters(self) -> int:
-        # A cluster stays inside one group of about 16 multiprocessors; pairs always fit.
-        slots = self.target.cores * self.blocks_per_sm
-        per_group = 16 * self.blocks_per_sm
-        return (
-            slots // self.cluster
-            if self.cluster <= 2
-            else max(1, slots // per_group) * (per_group // self.cluster)
-        )
+        if self.cluster <= 2:
+            return self.target.cores * self.blocks_per_sm // self.cluster
+        # A cluster stays inside one group of multiprocessors. Groups have about 16, and one may have half.
+        groups, slots = max(1, self.target.cores // 16), 16 * self.blocks_per_sm
+        return (groups - 1) * (slots // self.cluster) + slots // 2 // self.cluster
 
     @property
     def clusters(self) -> int:
@@ -150,7 +150,9 @@ class Plan:
         """(producer, consumer) for `setmaxnreg`, where the consumers need the producer's registers."""
         if self.blocks_per_sm > 1 or self.registers_needed + 32 <= self.registers_at_launch:
             return None
-        return {2: (40, 232), 3: (32, 160)}.get(self.consumers)
+        if self.consumers == 2:
+            return (40, 232) if self.registers_needed <= 232 else (24, 240)
+        return (32, 160) if self.consumers == 3 else None
 
     @property
     def threads(self) -> int:
@@ -177,8 +179,10 @@ class Plan:
             return "split-K needs a cluster of its own, and a step for every block"
         if self.staging and (self.swap or not staging_row_bytes(self.workload, self.tile_columns)):
             return "this output cannot be staged"
-        if self.prefetch and not self.pdl:
-            return "there is nothing to prefetch behind without dependent launch"
+        if self.lookahead and not 0 < self.prefetch < self.steps // self.split_k:
+            return "there is nothing to look ahead to"
+        if self.skew and (self.consumers_a_tile != 2 or not self.skew + 1 < self.stages < self.steps):
+            return "a consumer can trail only within the ring, and only by less than a tile"
         if self.order.count * self.cluster > MAX_TILES:
             return "too many tiles"
         return None

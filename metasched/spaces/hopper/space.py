@@ -1,8 +1,8 @@
 """Which Hopper kernels are worth trying for a workload, and how often."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import islice, product
 
 from metasched.integers import ceil_div
 from metasched.records import Decisions
@@ -25,6 +25,7 @@ _CLUSTERS = (  # rows, columns, split_k; more than 8 blocks is not portable
     *((1, columns, 1) for columns in (2, 4)),
     *((1, 1, split) for split in range(2, 9)),
 )
+_GEOMETRIES, _SKETCHES = 64, 128
 _MAX_STAGES = 16
 _MAX_UNPROMOTED_SLABS = 2
 _DECISIONS = [item.name for item in fields(Plan) if item.name not in ("workload", "target", "inputs")]
@@ -39,13 +40,14 @@ class Hopper(Space):
         return float(target.arch == "sm_90a" and dtype.tensor_core_sm is not None and dtype.size < 8)
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
-        estimates = ((plan, estimated_cycles(plan)) for plan in _geometries(workload, target))
-        sketches = []
-        for geometry, weight in favour_fastest(estimates, keep=48, sharpness=14):
-            variants = list(_memory_variants(geometry))
-            total = sum(share for _, share in variants)
-            sketches += [_sketch(plan, weight * share / total) for plan, share in variants]
-        return sketches
+        typical = (
+            plan for geometry in _geometries(workload, target) for plan in islice(_variants(geometry), 1)
+        )
+        promising = favour_fastest(((plan, estimated_cycles(plan)) for plan in typical), _GEOMETRIES, 1)
+        estimates = (
+            (plan, estimated_cycles(plan)) for geometry, _ in promising for plan in _variants(geometry)
+        )
+        return [_sketch(plan, weight) for plan, weight in favour_fastest(estimates, _SKETCHES, sharpness=24)]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         return Plan(workload, target, _inputs(workload), **decisions).obstacle()
@@ -55,7 +57,8 @@ class Hopper(Space):
 
 
 def _inputs(workload: Matmul) -> Inputs:
-    return Inputs.plan(workload, need_k_major=workload.in_type.size != 2)  # wgmma transposes 16 bits only
+    # wgmma transposes 16-bit elements only.
+    return Inputs.plan(workload, k_major=None if workload.in_type.size == 2 else True)
 
 
 def _geometries(workload: Matmul, target: Target) -> Iterator[Plan]:
@@ -65,18 +68,17 @@ def _geometries(workload: Matmul, target: Target) -> Iterator[Plan]:
         # Of the widths that need equally many tiles: the narrowest, and those with full-width stores.
         narrowest = {ceil_div(width, columns): columns for columns in reversed(_WIDTHS)}.values()
         widths = [w for w in _WIDTHS if w in narrowest or (w % 64 == 0 and w - 64 < width and not swap)]
-        for columns, (consumers, pingpong), blocks in itertools.product(widths, _CREWS, (1, 2)):
+        for columns, (consumers, pingpong), blocks in product(widths, _CREWS, (1, 2)):
             base = Plan(workload, target, inputs, swap, consumers, blocks, columns, pingpong)
             if base.tile_rows - 64 >= height:
                 continue
-            for (rows, across, split), resident in itertools.product(_CLUSTERS, (1, 2)):
+            for (rows, across, split), resident in product(_CLUSTERS, (1, 2)):
                 plan = replace(
                     base,
                     cluster_rows=rows,
                     cluster_columns=across,
                     split_k=split,
                     blocks_per_sm=resident,
-                    stages=3,
                     promote=int(workload.in_type.scaled),
                 )
                 if _sensible(plan) and not plan.obstacle():
@@ -94,44 +96,49 @@ def _sensible(plan: Plan) -> bool:
     )
 
 
-def _memory_variants(geometry: Plan) -> Iterator[tuple[Plan, float]]:
-    """Ways to share out shared memory, each with its most stages and a weight."""
+def _variants(geometry: Plan) -> Iterator[Plan]:
+    """Ways to share out shared memory, the usual one first, each with as many stages as fit or help."""
     workload = geometry.workload
     row_bytes = staging_row_bytes(workload, geometry.tile_columns)
-    stagings = {0: 1.0}
+    stagings = [0]
     if row_bytes and not geometry.swap and geometry.split_k == 1:
         parts = geometry.blocks * geometry.tile_columns * workload.out_type.size // row_bytes
         # Buffers worth 4 KiB a warp keep TMA busy; more of them free the consumers sooner.
         enough = 4096 // (FRAGMENT_ROWS * row_bytes)
-        buffers = (min(parts, enough), min(parts, 2 * enough)) if tma_can_store(workload) else (1,)
-        stagings = {0: 0.1, **evenly(buffers)}
-    deep = geometry.stage_bytes <= 32 << 10 and geometry.steps >= 4 * geometry.split_k
-    for slabs, staging in itertools.product((1, 2) if deep else (1,), stagings):
-        plan = replace(geometry, slabs=slabs, staging=staging)
+        buffers = {min(parts, enough), min(parts, 2 * enough)} if tma_can_store(workload) else {1}
+        stagings = [*sorted(buffers), 0]
+    deep = (
+        replace(geometry, slabs=1).stage_bytes <= 32 << 10
+        and workload.k * workload.in_type.size >= 4 * ROW_BYTES * geometry.split_k
+    )
+    for slabs, staging in product((1, 2) if deep else (1,), stagings):
+        plan = replace(geometry, slabs=slabs, staging=staging, stages=2)
         useful = ceil_div(plan.steps, plan.split_k) * ceil_div(plan.order.count, plan.clusters)
-        for stages in range(max(2, min(useful, _MAX_STAGES)), 1, -1):
-            if not replace(plan, stages=stages).obstacle():
-                fed = 1.0 if stages >= useful else {2: 0.02, 3: 0.4}.get(stages, 1.0)
-                yield replace(plan, stages=stages), stagings[staging] * fed / slabs
-                break
+        most = min(useful, _MAX_STAGES, plan.shared_limit // plan.stage_bytes)
+        fitting = (replace(plan, stages=stages) for stages in range(max(2, most), 1, -1))
+        yield from islice((each for each in fitting if not each.obstacle()), 1)
 
 
 def _sketch(plan: Plan, weight: float) -> Sketch:
-    workload, steps = plan.workload, ceil_div(plan.steps, plan.split_k)
-    fewer = {count: 0.5 for count in (plan.stages * 3 // 4, plan.stages // 2) if count >= 3}
-    # L2 holds about this many steps for every block with room to spare.
-    room = plan.target.cache_bytes // 4 // (plan.clusters * plan.cluster * plan.stage_bytes)
+    workload, order, steps = plan.workload, plan.order, plan.steps // plan.split_k
+    read_once = min(order.rows, order.columns) == 1
     choices: dict[str, dict[int, float]] = {
-        "stages": {plan.stages: 2.0, **fewer},
-        "group": group_choices(plan.order.rows, plan.order.columns, plan.resident_clusters),
-        "pdl": {0: 0.1, 1: 1.0, 2: 0.5},
-        "prefetch": evenly(min(count, steps) for count in (0, max(1, room // 2), max(1, room))),
-        "stream_input": {0: 1.0, 1: 1.0 if min(plan.order.rows, plan.order.columns) <= 2 else 0.2},
+        "stages": {plan.stages: 1.0} | ({plan.stages * 3 // 4: 0.15} if plan.stages >= 4 else {}),
+        "group": group_choices(order.rows, order.columns, plan.resident_clusters),
+        "pdl": {0: 0.05, 1: 1.0, 2: 0.5},
+        # Prefetching pays where many blocks would each wait for the same cold data.
+        "prefetch": {min(count, steps): 0.2 if read_once else 0.6 for count in (plan.stages, 16)} | {0: 1.0},
+        "lookahead": evenly((0, 1) if plan.stages < steps else (0,)),
+        "l2_promotion": evenly((128, 256)),
+        "stream_input": {0: 1.0, 1: 1.0 if read_once else 0.2},
     }
     if plan.staging and tma_can_store(workload):
-        choices["stream_output"] = evenly((0, 1))
+        # A line that two tiles share would go to memory half written.
+        choices["stream_output"] = {0: 1.0, 1: 1.0 if workload.operands["c"].rows_aligned(ROW_BYTES) else 0.1}
+    if plan.consumers_a_tile == 2 and order.count > plan.clusters:
+        choices["skew"] = evenly(skew for skew in (0, 1, 2) if not replace(plan, skew=skew).obstacle())
     if plan.promote:
-        longest = min(_MAX_UNPROMOTED_SLABS // plan.slabs, ceil_div(workload.k, ROW_BYTES * plan.slabs))
-        choices["promote"] = {interval: float(interval) for interval in range(1, longest + 1)}
+        longest = min(_MAX_UNPROMOTED_SLABS // plan.slabs, plan.steps)
+        choices["promote"] = {interval: float(interval**2) for interval in range(1, longest + 1)}
     fixed = {name: getattr(plan, name) for name in _DECISIONS if name not in choices}
     return Sketch(fixed, choices, weight)

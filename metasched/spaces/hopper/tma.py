@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from metasched.integers import round_up
 from metasched.runtime.artifact import TensorMap
-from metasched.spaces.gpu.emit import Expr, Thread, cast, i32, ptx, ptx_value, u32
+from metasched.spaces.gpu.emit import Expr, Thread, cast, i32, ptx, ptx_value, strided, u32, when
 from metasched.spaces.gpu.fragments import FRAGMENT_ROWS, OUTPUT_MAP, staging_row_bytes, tma_can_store
 from metasched.spaces.gpu.shared_tile import ROW_BYTES
 from metasched.spaces.gpu.tile_order import Origin
@@ -20,14 +20,20 @@ def tensor_maps(plan: Plan) -> dict[str, TensorMap]:
     workload, maps = plan.workload, {}
     for name, tile, sharers in zip(INPUT_MAPS, plan.tiles, plan.sharers, strict=True):
         source, rows = tile.source, tile.box_rows // sharers
-        maps[name] = _tensor_map(source.stored, source.byte_offset, workload.product_type, ROW_BYTES, rows)
+        maps[name] = _tensor_map(
+            source.stored, source.byte_offset, workload.product_type, ROW_BYTES, rows, plan.l2_promotion
+        )
     if plan.staging and tma_can_store(workload):
         row_bytes = staging_row_bytes(workload, plan.tile_columns)
-        maps[OUTPUT_MAP] = _tensor_map(workload.operands["c"], 0, workload.out_type, row_bytes, FRAGMENT_ROWS)
+        maps[OUTPUT_MAP] = _tensor_map(
+            workload.operands["c"], 0, workload.out_type, row_bytes, FRAGMENT_ROWS, 0
+        )
     return maps
 
 
-def _tensor_map(stored: Operand, offset: int, dtype: DType, row_bytes: int, rows: int) -> TensorMap:
+def _tensor_map(
+    stored: Operand, offset: int, dtype: DType, row_bytes: int, rows: int, promotion: int
+) -> TensorMap:
     # Even the unused stride of a dimension of extent 1 must be a multiple of 16 bytes.
     strides = tuple(round_up(step * dtype.size, VECTOR_BYTES) for step in (stored.pitch, stored.stride))
     return TensorMap(
@@ -38,7 +44,7 @@ def _tensor_map(stored: Operand, offset: int, dtype: DType, row_bytes: int, rows
         strides=(strides[0], strides[1] or strides[0]),
         box=(row_bytes // dtype.size, rows, 1),
         swizzle_bytes=row_bytes,
-        l2_promotion_bytes=256 if stored.columns * dtype.size >= 256 else 0,
+        l2_promotion_bytes=promotion,
     )
 
 
@@ -85,11 +91,37 @@ class TmaLoader:
                 *extra,
             )
 
-    def prefetch(self, origin: Origin, step: Expr) -> None:
+    def _rota(self, origin: Origin, side: int) -> tuple[Expr, int]:
+        """Clusters that need one input tile at the same time take turns to prefetch it: (mine, of how many)."""
+        plan = self.plan
+        down = min(plan.group, plan.order.rows, plan.clusters)
+        sharing = down if side else min(plan.order.columns, plan.clusters // down)
+        turns = 1 << sharing.bit_length() - 1
+        place = (
+            origin.row // (plan.tile_rows * plan.cluster_rows)
+            if side
+            else origin.column // (plan.tile_columns * plan.cluster_columns)
+        )
+        return place % turns, turns
+
+    def _request(self, origin: Origin, side: int, step: Expr) -> None:
+        for box_side, _, coordinates in self._boxes(origin, step):
+            if box_side == side:
+                ptx(
+                    "cp.async.bulk.prefetch.tensor.3d.L2.global",
+                    self.thread.addresses[INPUT_MAPS[side]],
+                    *coordinates,
+                )
+
+    def prefetch(self, origin: Origin, first: Expr, count: Expr) -> None:
         """Safe while the previous kernel still writes, because L2 is where its writes land too."""
-        for side, _, coordinates in self._boxes(origin, step):
-            ptx(
-                "cp.async.bulk.prefetch.tensor.3d.L2.global",
-                self.thread.addresses[INPUT_MAPS[side]],
-                *coordinates,
-            )
+        for side in (0, 1):
+            mine, turns = self._rota(origin, side)
+            with strided("step", first + (mine - first) % turns, first + count, turns) as step:
+                self._request(origin, side, step)
+
+    def prefetch_step(self, origin: Origin, step: Expr) -> None:
+        for side in (0, 1):
+            mine, turns = self._rota(origin, side)
+            with when(turns == 1 or step % turns == mine):
+                self._request(origin, side, step)

@@ -47,34 +47,35 @@ class MainLoop:
             name, plan.workload.accumulator.name, plan.blocks, plan.tile_columns, WGMMA_ROWS
         )
 
-    def run(self, steps: Expr, after_last_issue: Callable[[], None]) -> Fragments:
+    def run(self, steps: Expr, after_issue: Callable[[Expr], None]) -> Fragments:
+        """`after_issue` is told the number of each step as soon as the tensor cores have it."""
         interval = self.plan.promote
         if not interval:
-            self._multiply(steps, after_last_issue)
+            self._multiply(steps, after_issue)
             return self.sums
         # Tensor cores keep about 14 bits of an fp8 sum, so short sums are added up on the CUDA cores.
         self.sums.clear()
         with loop("run", (steps + interval - 1) // interval) as run:
             whole = isinstance(steps, int) and steps % interval == 0
-            self._multiply(interval if whole else tirx.min(interval, steps - run * interval), lambda: None)
+            count = interval if whole else tirx.min(interval, steps - run * interval)
+            self._multiply(count, lambda step: after_issue(run * interval + step))
             with unrolled("i", self.sums.count) as index:
                 assign(self.sums.values[index], self.sums.values[index] + self.recent.values[index])
-        after_last_issue()
         return self.sums
 
-    def _multiply(self, steps: Expr, after_last_issue: Callable[[], None]) -> None:
+    def _multiply(self, steps: Expr, after_issue: Callable[[Expr], None]) -> None:
         pipeline = self.pipeline
         previous = variable("previous", 0)
         with loop("step", steps) as step:
             pipeline.await_data()
             self._issue(pipeline.stage, first=step == 0)
+            after_issue(step)
             # One stage stays in flight, so that the tensor cores never wait for this loop.
             ptx("wgmma.wait_group.sync.aligned", 1)
             with when(step > 0):
                 pipeline.release(previous)
             assign(previous, pipeline.stage)
             pipeline.advance()
-        after_last_issue()
         ptx("wgmma.wait_group.sync.aligned", 0)
         pipeline.release(previous)
         with unrolled("i", self.recent.count) as index:
