@@ -15,7 +15,7 @@ from metasched.runtime.arrays import NumpyArrays
 from metasched.tuning.loading import load_on_device
 
 # Each choice here changes how a kernel synchronises or addresses memory.
-TRAITS = ("swap", "pingpong", "skew", "staging", "promote", "lookahead")
+TRAITS = ("swap", "pingpong", "skew", "staging", "promote", "lookahead", "overlap", "long_k")
 CLUSTERS = ("cluster_rows", "cluster_columns", "split_k")
 WORKLOADS = {
     "hopper": [

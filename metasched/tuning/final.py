@@ -11,8 +11,10 @@ from metasched.runtime.vendor_calls import algorithm_calls, default_calls, is_ra
 from metasched.tuning.workbench import Workbench
 from metasched.version import tool_versions
 
-# Screening is noisy, so many kernels run a short heat, and its winners the final.
-_IN_HEAT = {"cpu": 10, "cuda": 16}
+# Screening is noisy, and ranks kernels on a cool chip. So all that come close run a heat, and its winners
+# the final.
+_IN_HEAT = {"cpu": 10, "cuda": 32}
+_CLOSE = {"cpu": 1.5, "cuda": 1.08}
 _IN_FINAL = 3
 _HEAT_SECONDS = {"cpu": 1.5, "cuda": 0.3}
 _FINAL_SECONDS = {"cpu": 2.0, "cuda": 0.5}
@@ -47,11 +49,12 @@ def run_final(bench: Workbench) -> None:
 
 def _finalists(bench: Workbench) -> Sources:
     workload, target, database = bench.workload, bench.target, bench.database
-    records = [
-        *database.fastest_trials(workload, target, _IN_HEAT[target.kind]),
-        database.best(workload, target),
-    ]
-    builds = {record.id: bench.build(record.space, record.decisions) for record in records if record}
+    fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind])
+    limit = _CLOSE[target.kind] * min((record.seconds or 0 for record in fastest), default=0)
+    close = [record for record in fastest if (record.seconds or 0) <= limit]
+    records = [*fastest[:_IN_FINAL], *close, database.best(workload, target)]
+    unique = {record.id: record for record in records if record}
+    builds = {key: bench.build(record.space, record.decisions) for key, record in unique.items()}
     artifacts: dict[Hashable, Artifact] = {}
     for trial_id, build in builds.items():
         try:

@@ -1,5 +1,8 @@
 """Assembles a `cp.async` kernel: a block a tile, whose warps all load and multiply."""
 
+from dataclasses import dataclass
+from itertools import chain
+
 from metasched.spaces.async_copy.fma import WarpFma
 from metasched.spaces.async_copy.loader import AsyncLoader
 from metasched.spaces.async_copy.mma import WarpDoubleMma, WarpMma
@@ -9,6 +12,7 @@ from metasched.spaces.gpu.emit import (
     Expr,
     Grid,
     Thread,
+    assign,
     await_previous_kernel,
     build_kernel,
     loop,
@@ -49,24 +53,60 @@ def _block(plan: Plan, thread: Thread) -> None:
     tensor_math = WarpDoubleMma if plan.workload.in_type.size == 8 else WarpMma
     warp: WarpMma | WarpFma = (tensor_math if plan.tensor_cores else WarpFma)(plan, thread, corner)
 
-    def memories(step: Expr) -> list[Expr]:
-        stage = variable("stage", thread.shared + u32(step) % u32(plan.stages) * u32(plan.stage_bytes))
+    ring = _Ring(plan, thread, loaders)
+    await_previous_kernel(plan.pdl)
+    with loop("step", plan.stages - 1) as step:
+        ring.request(step)
+    if plan.overlap and isinstance(warp, WarpMma):
+        _multiply_overlapped(plan, ring, warp)
+    else:
+        with loop("step", plan.steps) as step:
+            ring.await_oldest()
+            ring.request(step + plan.stages - 1)
+            warp.multiply(ring.memories(step))
+    output = Output(plan.workload, thread, False, plan.reach)
+    warp.store(output, Origin(batch, firsts[0] + corner[0], firsts[1] + corner[1]))
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """The stages in shared memory. One is being read while the others are on their way."""
+
+    plan: Plan
+    thread: Thread
+    loaders: list[AsyncLoader]
+
+    def memories(self, step: Expr) -> list[Expr]:
+        plan = self.plan
+        stage = variable("stage", self.thread.shared + u32(step) % u32(plan.stages) * u32(plan.stage_bytes))
         return [stage, stage + u32(plan.tiles[0].byte_count)]
 
-    def request(step: Expr) -> None:
-        with when(step < plan.steps):
-            for loader, memory in zip(loaders, memories(step), strict=True):
+    def request(self, step: Expr) -> None:
+        with when(step < self.plan.steps):
+            for loader, memory in zip(self.loaders, self.memories(step), strict=True):
                 loader.load(step, memory)
         ptx("cp.async.commit_group")  # even an empty group, so that the count below always holds
 
-    await_previous_kernel(plan.pdl)
-    with loop("step", plan.stages - 1) as step:
-        request(step)
-    with loop("step", plan.steps) as step:
-        ptx("cp.async.wait_group", plan.stages - 2)
-        # Every thread's part of this stage has landed, and all are done with the one that is refilled next.
+    def await_oldest(self) -> None:
+        """All of it has then landed, and every warp is done with the stage that is refilled next."""
+        ptx("cp.async.wait_group", self.plan.stages - 2)
         sync_block()
-        request(step + plan.stages - 1)
-        warp.multiply(memories(step))
-    output = Output(plan.workload, thread, False, plan.reach)
-    warp.store(output, Origin(batch, firsts[0] + corner[0], firsts[1] + corner[1]))
+
+
+def _multiply_overlapped(plan: Plan, ring: _Ring, warp: WarpMma) -> None:
+    """The barrier falls before a stage's last part, so that the tensor cores have work while it is passed."""
+    ring.await_oldest()
+    carried = warp.read(ring.memories(0), 0)
+    carried = [[variable("fragment", value) for value in fragment] for fragment in carried]
+    with loop("step", plan.steps) as step:
+        ring.request(step + plan.stages - 1)
+        current, memories = carried, ring.memories(step)
+        for part in range(1, warp.parts + 1):
+            if part == warp.parts:
+                ring.await_oldest()
+                memories = ring.memories(step + 1)  # after the last step this reads what nobody uses
+            following = warp.read(memories, part % warp.parts)
+            warp.multiply_fragments(current)
+            current = following
+        for place, value in zip(chain(*carried), chain(*current), strict=True):
+            assign(place, value)

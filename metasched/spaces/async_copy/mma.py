@@ -4,7 +4,6 @@ from metasched.integers import ceil_div
 from metasched.spaces.async_copy.plan import Plan
 from metasched.spaces.gpu.emit import Expr, Thread, ptx, registers, sync_block, u32, variable
 from metasched.spaces.gpu.fragments import (
-    FRAGMENT_COLUMNS,
     FRAGMENT_ROWS,
     Fragments,
     StagedStore,
@@ -43,24 +42,54 @@ class WarpMma:
         row, column = tile.stored_order(lane % 8, 0)
         return second_mn * 8 + row, second_k * (VECTOR_BYTES // tile.source.size) + column
 
-    def multiply(self, memories: list[Expr]) -> None:
-        plan, dtype = self.plan, self.plan.workload.product_type
-        k_step, total = 2 * VECTOR_BYTES // dtype.size, dtype.accumulator.ptx
-        instruction = f"mma.sync.aligned.m16n8k{k_step}.row.col.{total}.{dtype.ptx}.{dtype.ptx}.{total}"
-        starts = [
-            variable("start", memory + place) for memory, place in zip(memories, self.places, strict=True)
-        ]
-        for part in range(ceil_div(min(plan.tiles[0].depth, plan.workload.k), k_step)):
-            left, right = (
-                [_load_matrices(tile, tile.moved(start, mn, part * k_step)) for mn in range(0, extent, 16)]
-                for tile, start, extent in zip(
-                    plan.tiles, starts, (plan.warp_rows, plan.warp_columns), strict=True
-                )
+    @property
+    def k_step(self) -> int:
+        return 2 * VECTOR_BYTES // self.plan.workload.in_type.size
+
+    @property
+    def parts(self) -> int:
+        """Instructions along K in a stage."""
+        return ceil_div(min(self.plan.tiles[0].depth, self.plan.workload.k), self.k_step)
+
+    def read(self, memories: list[Expr], part: int) -> list[list[Expr]]:
+        """The registers of each 16 rows of A, then of each 16 columns of B."""
+        extents = (self.plan.warp_rows, self.plan.warp_columns)
+        return [
+            self._read_sixteen(tile, memory + place, mn, part)
+            for tile, memory, place, extent in zip(
+                self.plan.tiles, memories, self.places, extents, strict=True
             )
-            for block, a in enumerate(left):
-                for group in range(self.sums.groups):
-                    sums, first = self.sums.places(block, group), group % 2 * 2
-                    ptx(instruction, *sums, *a, *right[group // 2][first : first + 2], *sums)
+            for mn in range(0, extent, FRAGMENT_ROWS)
+        ]
+
+    def _read_sixteen(self, tile: SharedTile, start: Expr, mn: int, part: int) -> list[Expr]:
+        array = registers("matrices", 4, "uint32")
+        words = [array[index] for index in range(4)]
+        instruction = f"ldmatrix.sync.aligned.m8n8.x4{'' if tile.source.k_major else '.trans'}.shared.b16"
+        ptx(instruction, *words, tile.moved(start, mn, part * self.k_step))
+        return words
+
+    def multiply_fragments(self, fragments: list[list[Expr]]) -> None:
+        blocks = self.sums.blocks
+        for block, a in enumerate(fragments[:blocks]):
+            # Back and forth, so that neighbouring instructions always share an operand.
+            for group in range(self.sums.groups)[:: -1 if block % 2 else 1]:
+                self._mma(self.sums.places(block, group), a, fragments[blocks + group // 2], group % 2)
+
+    def _mma(self, sums: list[Expr], a: list[Expr], b: list[Expr], half: int) -> None:
+        dtype = self.plan.workload.product_type
+        types = f"{dtype.accumulator.ptx}.{dtype.ptx}.{dtype.ptx}.{dtype.accumulator.ptx}"
+        ptx(
+            f"mma.sync.aligned.m16n8k{self.k_step}.row.col.{types}",
+            *sums,
+            *a,
+            *b[2 * half : 2 * half + 2],
+            *sums,
+        )
+
+    def multiply(self, memories: list[Expr]) -> None:
+        for part in range(self.parts):
+            self.multiply_fragments(self.read(memories, part))
 
     def store(self, output: Output, origin: Origin) -> None:
         finished = self.sums.finished(output, origin)
@@ -73,13 +102,6 @@ class WarpMma:
         )
 
 
-def _load_matrices(tile: SharedTile, address: Expr) -> list[Expr]:
-    array = registers("matrices", 4, "uint32")
-    words = [array[index] for index in range(4)]
-    ptx(f"ldmatrix.sync.aligned.m8n8.x4{'' if tile.source.k_major else '.trans'}.shared.b16", *words, address)
-    return words
-
-
 class WarpDoubleMma(WarpMma):
     """For float64. Any order of K gives the same sum, so each lane takes two neighbouring elements."""
 
@@ -89,37 +111,39 @@ class WarpDoubleMma(WarpMma):
         pair = 2 * quad + ((quad ^ (quad >> 1)) & 1)
         return self.thread.lane // 4, 2 * pair
 
-    def multiply(self, memories: list[Expr]) -> None:
-        plan = self.plan
-        starts = [
-            variable("start", memory + place) for memory, place in zip(memories, self.places, strict=True)
-        ]
-        for part in (0, 1):
-            left, right = (
-                [self._load_pair(tile, start, mn, part) for mn in range(0, extent, FRAGMENT_COLUMNS)]
-                for tile, start, extent in zip(
-                    plan.tiles, starts, (plan.warp_rows, plan.warp_columns), strict=True
-                )
-            )
-            for block in range(self.sums.blocks):
-                for group, b in enumerate(right):
-                    self._mma(self.sums.places(block, group), left[2 * block], left[2 * block + 1], b)
+    @property
+    def k_step(self) -> int:
+        return 16 if self.plan.long_k else 8
 
-    def _load_pair(self, tile: SharedTile, start: Expr, mn: int, part: int) -> list[Expr]:
+    @property
+    def parts(self) -> int:
+        return self.plan.tiles[0].depth // self.k_step  # all of them, since each takes K from the whole slab
+
+    def _read_sixteen(self, tile: SharedTile, start: Expr, mn: int, part: int) -> list[Expr]:
+        """For each k, the element of the first eight rows and that of the second."""
+        values = []
+        for pair in range(part * self.k_step // 8, (part + 1) * self.k_step // 8):
+            halves = [self._read_pair(tile, start, mn + rows, pair) for rows in (0, 8)]
+            values += [half[k] for k in (0, 1) for half in halves]
+        return values
+
+    def _read_pair(self, tile: SharedTile, start: Expr, mn: int, pair: int) -> list[Expr]:
         dtype = self.plan.workload.in_type
+        slab, second = divmod(pair, 2)
 
         def at(k: int) -> Expr:
-            return tile.moved(start ^ u32(tile.offset(0, k)), mn, 0)
+            return tile.moved(start ^ u32(tile.offset(0, 2 * second + k)), mn, slab * tile.row_elements)
 
         if tile.source.k_major:
-            return unpack(load_words("shared", at(2 * part), VECTOR_BYTES), dtype, 2)
-        return [unpack(load_words("shared", at(2 * part + k), dtype.size), dtype, 1)[0] for k in (0, 1)]
+            return unpack(load_words("shared", at(0), VECTOR_BYTES), dtype, 2)
+        return [unpack(load_words("shared", at(k), dtype.size), dtype, 1)[0] for k in (0, 1)]
 
-    def _mma(self, sums: list[Expr], upper: list[Expr], lower: list[Expr], b: list[Expr]) -> None:
+    def _mma(self, sums: list[Expr], a: list[Expr], b: list[Expr], half: int) -> None:
         if self.plan.target.sm >= 90:
-            a = (upper[0], lower[0], upper[1], lower[1])
-            ptx("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", *sums, *a, *b, *sums)
+            ptx(
+                f"mma.sync.aligned.m16n8k{self.k_step}.row.col.f64.f64.f64.f64", *sums, *a, *b[half::2], *sums
+            )
             return
-        for k in (0, 1):  # before sm_90 the only shape is 8 x 8 x 4
-            for half, a_row in ((sums[:2], upper), (sums[2:], lower)):
-                ptx("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64", *half, a_row[k], b[k], *half)
+        for k, factor in enumerate(b[half::2]):  # before sm_90 the only shape is 8 x 8 x 4
+            for rows, pair in enumerate((sums[:2], sums[2:])):
+                ptx("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64", *pair, a[2 * k + rows], factor, *pair)

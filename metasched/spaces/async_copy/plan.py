@@ -13,7 +13,7 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 _REGISTERS_AN_SM = 65536
-_WORKING_REGISTERS = 56  # fragments of the inputs, addresses and counters
+_WORKING_REGISTERS = 24  # addresses and counters
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Plan:
     stages: int = 2
     group: int = 1
     pdl: int = 0
+    slabs: int = 1  # 128 bytes of K in a stage
+    overlap: int = 0  # mma: the next fragments are read while these are multiplied, even across stages
+    long_k: int = 0  # mma on float64: 16 of K an instruction instead of 8, so the sums move half as often
     staging: int = 0  # mma: the output goes through shared memory
     lanes_down: int = 0  # multiply-add: the warp's lanes form lanes_down x (32 / lanes_down)
     unroll: int = 0  # multiply-add: elements of K in one pass of the inner loop
@@ -48,7 +51,7 @@ class Plan:
         extents = (self.warps_down * self.warp_rows, self.warps_across * self.warp_columns)
         # Lanes that read along a row meet no bank twice, and then need no swizzle.
         return tuple(
-            SharedTile(source, extent, swizzled=self.tensor_cores or source.k_major)
+            SharedTile(source, extent, self.slabs, swizzled=self.tensor_cores or source.k_major)
             for source, extent in zip((self.inputs.a, self.inputs.b), extents, strict=True)
         )
 
@@ -72,16 +75,25 @@ class Plan:
     @property
     def shared_bytes(self) -> int:
         staging = self.threads // WARP * FRAGMENT_ROWS * staging_row_bytes(self.workload, self.warp_columns)
-        return max(min(self.stages, self.steps) * self.stage_bytes, self.staging * staging)
+        return max(min(self.stages, self.steps + self.overlap) * self.stage_bytes, self.staging * staging)
 
     @property
     def sum_registers(self) -> int:
         return self.warp_rows * self.warp_columns // WARP * self.workload.accumulator.size // 4
 
+    @property
+    def fragment_registers(self) -> int:
+        if not self.tensor_cores:
+            return 32
+        a_part = (self.warp_rows + self.warp_columns) // 4 * (2 if self.workload.in_type.size == 8 else 1)
+        return a_part * (1 + self.overlap) * (1 + self.long_k)
+
     def obstacle(self) -> str | None:
         """The first hardware rule that these decisions break."""
         resident = self.threads * self.blocks_per_sm
-        if self.sum_registers + _WORKING_REGISTERS > min(255, _REGISTERS_AN_SM // resident):
+        if self.sum_registers + self.fragment_registers + _WORKING_REGISTERS > min(
+            255, _REGISTERS_AN_SM // resident
+        ):
             return "the sums do not fit in registers"
         # The system takes 1 KiB beside every block.
         if (self.shared_bytes + 1024) * self.blocks_per_sm > self.target.shared_bytes + 1024:

@@ -109,7 +109,14 @@ class AsyncMma(_AsyncCopySpace):
         return 128 if workload.in_type.size == 8 else 2048 / workload.in_type.size
 
     def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]:
-        return {"staging": evenly((0, 1) if staging_row_bytes(plan.workload, plan.warp_columns) else (0,))}
+        workload = plan.workload
+        has_long_k = workload.in_type.size == 8 and plan.target.sm >= 90
+        return {
+            "staging": evenly((0, 1) if staging_row_bytes(workload, plan.warp_columns) else (0,)),
+            "slabs": {1: 1.0, 2: 0.6} if plan.steps >= 8 else {1: 1.0},
+            "overlap": evenly((0, 1) if plan.steps > 1 else (0,)),
+            "long_k": evenly((0, 1) if has_long_k else (0,)),
+        }
 
 
 class AsyncFma(_AsyncCopySpace):
@@ -137,7 +144,7 @@ class AsyncFma(_AsyncCopySpace):
         return {
             "lanes_down": dict(lanes),
             "unroll": {4: 0.5, 8: 1.0, 16: 1.0, 32: 0.3},
-            "by_column": evenly((0, 1)),
-            "serpentine": evenly((0, 1)),
+            "by_column": {0: 1.0, 1: 0.3},
+            "serpentine": {0: 0.3, 1: 1.0},
             "transpose": evenly((0, 1) if worth_copying else (0,)),
         }

@@ -161,8 +161,10 @@ class Plan:
 
     def obstacle(self) -> str | None:
         """The first hardware rule that these decisions break."""
-        wide_integers = not self.workload.accumulator.is_float and self.tile_columns > 32
-        if self.tile_columns > 256 or self.tile_columns % (16 if wide_integers else 8):
+        widest, step = (
+            (256, 8) if self.workload.accumulator.is_float else (224, 8 if self.tile_columns <= 32 else 16)
+        )
+        if self.tile_columns > widest or self.tile_columns % step:
             return "wgmma has no such width"
         for tile, sharers in zip(self.tiles, self.sharers, strict=True):
             if tile.box_rows % (8 * sharers):

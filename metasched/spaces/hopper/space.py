@@ -129,7 +129,7 @@ def _sketch(plan: Plan, weight: float) -> Sketch:
         # Prefetching pays where many blocks would each wait for the same cold data.
         "prefetch": {min(count, steps): 0.2 if read_once else 0.6 for count in (plan.stages, 16)} | {0: 1.0},
         "lookahead": evenly((0, 1) if plan.stages < steps else (0,)),
-        "l2_promotion": evenly((128, 256)),
+        "l2_promotion": {128: 1.0, 256: 0.6},
         "stream_input": {0: 1.0, 1: 1.0 if read_once else 0.2},
     }
     if plan.staging and tma_can_store(workload):

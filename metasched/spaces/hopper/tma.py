@@ -92,7 +92,7 @@ class TmaLoader:
             )
 
     def _rota(self, origin: Origin, side: int) -> tuple[Expr, int]:
-        """Clusters that need one input tile at the same time take turns to prefetch it: (mine, of how many)."""
+        """Clusters that need a tile at the same time take turns to prefetch it: (mine, of how many)."""
         plan = self.plan
         down = min(plan.group, plan.order.rows, plan.clusters)
         sharing = down if side else min(plan.order.columns, plan.clusters // down)
