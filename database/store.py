@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from metasched.database import queries
 from metasched.database.connection import Connections, database_url, sqlite_file
 from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
 from metasched.database.subjects import Subject, conditions, find_subjects, insert_unless_present, subject_ids
-from metasched.errors import InputError
+from metasched.errors import InputError, TargetError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.paths import default_database
@@ -75,10 +75,11 @@ class Database:
             yield connection, find_subjects(connection, where)
 
     def best(self, workload: Matmul, target: str | Target = "auto") -> Record | None:
-        """The best generated kernel for one workload on one target, or None."""
+        """The best generated kernel, or None. Here `cpu` and `cuda` mean the local one, if any."""
+        if target in ("cpu", "cuda"):
+            with suppress(TargetError):
+                target = resolve_target(target)
         found = self.best_records(workload, target)
-        if len(found) > 1 and target in ("cpu", "cuda"):
-            return self.best(workload, resolve_target(target))
         if len(found) > 1:
             raise InputError(f"{target!r} matches several targets: {'; '.join(str(r.target) for r in found)}")
         return found[0] if found else None

@@ -168,3 +168,8 @@ def test_library_search_is_stored_even_when_nothing_works(gpu, db):
         assert tuner.tune(unsupported, trials=2).baseline is None
         search = tuner.database.library_search(unsupported, gpu, library_version(gpu))
     assert (search.best, search.tried) == (None, 0)
+
+
+def test_a_kernel_slower_than_a_sample_is_timed(cpu, db):
+    result = metasched.tune(Matmul(400, 400, 400), cpu, db=db, spaces=[Planted(["none"])])
+    assert result.best.status is Status.OK

@@ -138,7 +138,8 @@ class _CpuTimer:
 
     def sample(self) -> float:
         self._claim_cores()
-        self._run(self._calls // 4 + (self._calls > 1))  # wakes the threads and warms the caches
+        if self._calls > 1:
+            self._run(self._calls // 4 + 1)  # wakes the threads and warms the caches
         return self._run(self._calls)
 
     def cold_sample(self) -> None:

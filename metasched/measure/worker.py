@@ -59,24 +59,18 @@ class Worker:
                 raise WorkerDied("the worker was shut down")
             ours, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            # A killed process cannot clean up, so its temporary files go into a folder of ours.
+            self._scratch = tempfile.TemporaryDirectory(prefix="metasched-", ignore_cleanup_errors=True)
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+            arguments = [path, self._factory, str(theirs.fileno()), str(os.getpid()), self._scratch.name]
             with theirs:
                 self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-c",
-                        _BOOT,
-                        path,
-                        self._factory,
-                        str(theirs.fileno()),
-                        str(os.getpid()),
-                    ],
+                    [sys.executable, "-P", "-c", _BOOT, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
                     pass_fds=[theirs.fileno()],
-                    env={**os.environ, **self._environment},
+                    env={**os.environ, **self._environment, "TMPDIR": self._scratch.name},
                     start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
                 )
             self._connection, self._ready = Connection(ours.detach()), False
@@ -128,6 +122,7 @@ class Worker:
                 self._process.wait()
                 self._connection.close()
                 self._log.close()
+                self._scratch.cleanup()
                 self._process = None
 
     def kill(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import resource
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from metasched.errors import MetaschedError, summary
 from metasched.measure.imports import keep_torch_out
 
 
-def serve(factory: str, descriptor: str, parent: str) -> None:
+def serve(factory: str, descriptor: str, parent: str, scratch: str) -> None:
     keep_torch_out()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing candidate must not litter the user's folder
-    threading.Thread(target=_die_with_parent, args=(int(parent),), daemon=True).start()
+    threading.Thread(target=_die_with_parent, args=(int(parent), scratch), daemon=True).start()
     connection = Connection(int(descriptor))
     served: list[Any] = []
 
@@ -35,7 +36,7 @@ def serve(factory: str, descriptor: str, parent: str) -> None:
             reply = _outcome(partial(answer if served else create, connection.recv_bytes()))
             connection.send_bytes(cloudpickle.dumps(reply))
     except (EOFError, OSError):
-        os._exit(0)
+        _leave(scratch)
 
 
 def _outcome(job: Callable[[], Any]) -> Any:
@@ -47,8 +48,14 @@ def _outcome(job: Callable[[], Any]) -> Any:
         return MetaschedError(summary(error))
 
 
-def _die_with_parent(parent: int) -> None:
+def _die_with_parent(parent: int, scratch: str) -> None:
     """Even while the main thread hangs in a kernel. PR_SET_PDEATHSIG would follow the parent's thread."""
     while os.getppid() == parent:
         time.sleep(0.2)
+    _leave(scratch)
+
+
+def _leave(scratch: str) -> None:
+    """The parent is gone, and cannot remove the folder that it made for this process."""
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)

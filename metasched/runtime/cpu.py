@@ -5,14 +5,13 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import tvm
 import tvm_ffi
 
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.workload import Matmul
 
 _THREADS_SHARE_ALL_CORES = -3  # TVM's kSpecifyThreadShareAllCore
 _pool = threading.local()
@@ -29,9 +28,9 @@ def _use_threads(count: int) -> None:
 class CpuExecutable:
     workspace_bytes = 0
 
-    def __init__(self, artifact: Artifact, workload: Matmul, target: Target) -> None:
+    def __init__(self, artifact: Artifact, operands: Iterable[str], target: Target) -> None:
         self.name = artifact.name
-        self._operands = tuple(workload.operands)
+        self._operands = tuple(operands)
         self._threads = target.cores
         with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f".{artifact.format}") as file:
             file.write(artifact.binary)

@@ -25,7 +25,7 @@ def load_executable(source: Artifact | VendorCall, workload: Matmul, target: Tar
     if isinstance(source, Artifact) and target.kind == "cpu":
         from metasched.runtime.cpu import CpuExecutable
 
-        return CpuExecutable(source, workload, target)
+        return CpuExecutable(source, workload.operands, target)
     if isinstance(source, Artifact):
         from metasched.runtime.cuda import CudaExecutable
 
