@@ -17,6 +17,10 @@ FORMS = {
     "title, comments and blank rows": f"My shapes é,,\n\n{CLEAN}# the end\n,,,,,\n".encode("cp1252"),
     "spaces and capitals": CLEAN.replace(",", " , ").replace("m , n", "M , N").encode(),
     "spreadsheet numbers": CLEAN.replace("4096", '"4,096"').replace("16,bf", "16.0,bf").encode(),
+    "exponents": CLEAN.replace("4096", "4.096E+03").replace(",1,", ",1.00E+00,").encode(),
+    "a note of two lines": CLEAN.replace("epilogue", "epilogue,note")
+    .replace("gelu", 'gelu,"a\n""b"""')
+    .encode(),
     "other columns": b"K,note,N,M,Group,DType,Epilogue\n16,x,8,4096,large,bf16,bias+gelu\n3,y,2,1,small\n",
 }
 
@@ -49,6 +53,8 @@ def test_one_shape_a_line(read):
         (b"m,n,k\n", "no workloads"),
         (b"\x7fELF\x02\x01\x00\x00", "not a text file"),
         (b"m,n,k\n1,2,3\n\n4.096,2,3\n", "line 4: m must be a whole number"),
+        (b"m,n,k\n1.43E+04,2,3\n", "line 2: m must be a whole number"),
+        (b"group,m,n,k\na,1,2,3\nTotal,1,2,3\n", "line 3: this looks like a row of totals"),
         (b"m,n,k\n1,2\n", "line 2: k is missing"),
         (b"m,n,k\n4,096,2,3\n", "line 2: 4 cells under 3 columns"),
         (b"m,n,k,dtype\n1,2,3,f7\n", "line 2: unknown dtype"),

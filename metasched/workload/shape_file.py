@@ -4,7 +4,7 @@ import codecs
 import csv
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ def read_shapes(path: str | os.PathLike[str], **defaults: Any) -> list[ShapeRow]
     """Columns are found by name, and `defaults` fill in the others. Without a header, one MxNxK a line."""
     lines = [
         (number, line)
-        for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(Path(path))), 1)
+        for number, line in _lines(_read_text(Path(path)))
         if line.strip(f' \xa0"\x1a{_DELIMITERS}') and not line.lstrip(' \t"').startswith("#")
     ]
     cells_of, data = _find_reader(lines)
@@ -71,6 +71,17 @@ def _read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not a text file; save it as CSV")
     return text
+
+
+def _lines(text: str) -> Iterator[Line]:
+    """A quoted cell may run over several lines."""
+    number = 1
+    text = re.sub(r"\r\n?", "\n", text)
+    for match in re.finditer(
+        rf'(?:(?<![^\n{_DELIMITERS}])"(?:[^"]|"")*+"(?![^\n{_DELIMITERS}])|[^\n])*+\n?', text
+    ):
+        yield number, match[0].replace("\n", " ").rstrip(" ")
+        number += match[0].count("\n")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -117,10 +128,19 @@ def _row(cells: Mapping[str, str], defaults: Mapping[str, Any]) -> ShapeRow:
     if "accumulate" in values:
         values["accumulate"] = _TRUTH.get(values["accumulate"].lower(), values["accumulate"])
     group = values.pop("group", "")
+    if group.lower().rstrip(":") in ("total", "sum", "grand total"):
+        raise InputError("this looks like a row of totals; remove it, or rename its group")
     return ShapeRow(Matmul(**{**defaults, **values}), group)
 
 
 def _integer(name: str, cell: str) -> int:
+    # 4.096E+03 has every digit, but 1.43E+04 may be what a spreadsheet made of 14336.
+    if (match := re.fullmatch(r"([0-9])\.?([0-9]{0,20})[eE]\+?([0-9]{1,2})", cell)) and len(match[2]) >= int(
+        match[3]
+    ):
+        digits, point = match[1] + match[2], int(match[3]) + 1
+        if not digits[point:].strip("0"):
+            return int(digits[:point])
     # Spreadsheets write 4096.0 and 4,096. Neither 4.096 nor 4.000 is guessed at.
     if not re.fullmatch(r"[+-]?([0-9]{1,20}|[0-9]{1,3}([,_' \xa0\u202f][0-9]{3}){1,6})([.,]0{1,2})?", cell):
         raise InputError(f"{name} must be a whole number such as 4096, not {cell[:40]!r}")
