@@ -22,7 +22,8 @@ from metasched.workload import Matmul
 if TYPE_CHECKING:
     from metasched.database import Database
     from metasched.runtime.kernel import Kernel
-    from metasched.strategies import ReplayTrace
+    from metasched.shape_files import read_shapes
+    from metasched.strategies import Evolutionary, ReplayTrace
     from metasched.tuning.loading import load
     from metasched.tuning.results import Progress, TuneResult
     from metasched.tuning.sampling import sample
@@ -34,6 +35,7 @@ __all__ = [
     "Database",
     "DatabaseError",
     "DeviceError",
+    "Evolutionary",
     "InputError",
     "Kernel",
     "LifecycleError",
@@ -50,6 +52,7 @@ __all__ = [
     "Tuner",
     "TuningError",
     "load",
+    "read_shapes",
     "sample",
     "tune",
 ]
@@ -57,12 +60,14 @@ __all__ = [
 # Loaded on first use: TVM, NumPy and SQLAlchemy would slow down every command.
 _LAZY = {
     "Database": "database",
+    "Evolutionary": "strategies",
     "Kernel": "runtime.kernel",
     "Progress": "tuning.results",
     "ReplayTrace": "strategies",
     "TuneResult": "tuning.results",
     "Tuner": "tuning.tuner",
     "load": "tuning.loading",
+    "read_shapes": "shape_files",
     "sample": "tuning.sampling",
     "tune": "tuning.tuner",
 }

@@ -1,8 +1,20 @@
 """Search strategies. They propose candidates and hear the results; they know no builder and no SQL."""
 
-from metasched.strategies.base import Candidate, Postprocessor, SearchStrategy, TuneContext
+from metasched.strategies.base import Candidate, Observation, Postprocessor, SearchStrategy, TuneContext
+from metasched.strategies.evolutionary import Evolutionary
 from metasched.strategies.replay_trace import ReplayTrace
+from metasched.strategies.windowed import WindowedStrategy
 
-STRATEGIES: dict[str, type[SearchStrategy]] = {ReplayTrace.name: ReplayTrace}
+STRATEGIES: dict[str, type[SearchStrategy]] = {each.name: each for each in (ReplayTrace, Evolutionary)}
 
-__all__ = ["STRATEGIES", "Candidate", "Postprocessor", "ReplayTrace", "SearchStrategy", "TuneContext"]
+__all__ = [
+    "STRATEGIES",
+    "Candidate",
+    "Evolutionary",
+    "Observation",
+    "Postprocessor",
+    "ReplayTrace",
+    "SearchStrategy",
+    "TuneContext",
+    "WindowedStrategy",
+]

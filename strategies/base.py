@@ -30,12 +30,34 @@ Postprocessor = Callable[[Candidate], bool]
 
 
 @dataclass(frozen=True)
+class Observation:
+    """A trial, as far as a strategy cares; `seconds` is None for one that failed."""
+
+    workload: Matmul
+    space: Space
+    decisions: Decisions
+    seconds: float | None
+
+
+def passes(postprocessors: Iterable[Postprocessor], candidate: Candidate) -> bool:
+    candidate.schedule.enter_postproc()
+    try:
+        return all(postprocessor(candidate) for postprocessor in postprocessors)
+    except (RuntimeError, ValueError):
+        return False  # as in TVM, whose postprocessors raise on a schedule that they cannot handle
+
+
+@dataclass(frozen=True)
 class TuneContext:
     module: Any
     design_spaces: Sequence[DesignSpace]
     postprocessors: Sequence[Postprocessor] = ()
     threads: int = 1
     seed: int = 0
+    # For strategies that learn. The history holds earlier trials on this target, of this workload and others.
+    workload: Matmul | None = None
+    target: Target | None = None
+    history: Sequence[Observation] = ()
 
     def __post_init__(self) -> None:
         whole_number("threads", self.threads)
@@ -61,7 +83,7 @@ class TuneContext:
         def obeys_hardware(candidate: Candidate) -> bool:
             return candidate.space.reject(workload, target, candidate.decisions) is None
 
-        return cls(matmul_module(workload), designs, [obeys_hardware], threads, seed)
+        return cls(matmul_module(workload), designs, [obeys_hardware], threads, seed, workload, target)
 
 
 class SearchStrategy(ABC):
@@ -71,6 +93,9 @@ class SearchStrategy(ABC):
     """
 
     name: ClassVar[str]
+    trials_per_iter: ClassVar[int] = 64  # unless the user says otherwise
+    learns: ClassVar[bool] = False  # whether to load the context's history for it
+    converged = False  # set when it stops because more trials are unlikely to help
 
     @abstractmethod
     def initialize(self, context: TuneContext) -> None: ...

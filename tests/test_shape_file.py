@@ -1,7 +1,7 @@
 import pytest
 
 from metasched import InputError, Matmul
-from metasched.workload.shape_file import ShapeRow, read_shapes
+from metasched.shape_files import ShapeRow, read_shapes
 
 CLEAN = "group,m,n,k,dtype,epilogue\nlarge,4096,8,16,bf16,bias+gelu\nsmall,1,2,3,,\n"
 EXPECTED = [

@@ -8,10 +8,10 @@ import typer
 from metasched.cli import options as opt
 from metasched.cli.output import note, number, print_json, print_table, ratio
 from metasched.cli.progress import show_progress
+from metasched.cli.workloads import rows_from
 from metasched.errors import InputError
 from metasched.hardware import resolve_target
-from metasched.tuning.options import DEFAULT_TRIALS_PER_ITER, SearchOptions, strategy_name
-from metasched.workload.shape_file import read_shapes
+from metasched.tuning.options import SearchOptions
 
 if TYPE_CHECKING:
     from metasched.tuning.benchmark import Figures
@@ -24,12 +24,14 @@ def bench(
     groups: Annotated[
         list[str] | None, typer.Option("--group", help="Only this group; may be repeated.")
     ] = None,
-    dtype: opt.DType = "float32",
-    layout: opt.Layout = "nn",
+    tokens: opt.Tokens = None,
+    skip_bad_rows: opt.SkipBadRows = False,
+    dtype: opt.DType = None,
+    layout: opt.Layout = None,
     target: opt.Target = "auto",
     strategy: opt.Strategy = None,
     trials: opt.Trials = None,
-    trials_per_iter: opt.TrialsPerIter = DEFAULT_TRIALS_PER_ITER,
+    trials_per_iter: opt.TrialsPerIter = None,
     timeout: opt.Timeout = None,
     threads: opt.Threads = None,
     seed: opt.Seed = 0,
@@ -39,13 +41,13 @@ def bench(
     json: opt.Json = False,
 ) -> None:
     """Tune every shape of a file and compare it with the vendor library. Resumes from the database."""
-    rows = read_shapes(file, dtype=dtype, layout=layout)
+    rows = rows_from((), file, tokens, skip_bad_rows, dtype=dtype, layout=layout)
     known = list(dict.fromkeys(row.group for row in rows if row.group))
     if unknown := [name for name in groups or () if name not in known]:
         raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")
     rows = [row for row in dict.fromkeys(rows) if not groups or row.group in groups]
-    budget = SearchOptions.checked(trials, None, trials_per_iter, threads, seed)
-    strategy, device = strategy_name(strategy), resolve_target(target)
+    budget = SearchOptions.checked(strategy, trials, seed, trials_per_iter=trials_per_iter, threads=threads)
+    device = resolve_target(target)
 
     from metasched.tuning.benchmark import figures_of
     from metasched.tuning.preflight import check_workload

@@ -11,23 +11,34 @@ def _option(help_text: str, panel: str | None = None, *names: str, **settings: A
     return Option(*names, help=help_text, rich_help_panel=panel, **settings)
 
 
-DType = Annotated[str, _option("Of A and B: f16, bf16, f32, f64, fp8, int8, int32 or uint32.", _WORKLOAD)]
+DType = Annotated[
+    str | None,
+    _option("Of A and B: f32 (the default), f16, bf16, f64, fp8, int8, int32 or uint32.", _WORKLOAD),
+]
 OutDType = Annotated[
     str | None, _option("Of C. By default the inputs'; int32 for int8, bf16 for fp8.", _WORKLOAD)
 ]
-Layout = Annotated[str, _option("nn, nt, tn or tt: A, then B; t is stored transposed.", _WORKLOAD)]
-Batch = Annotated[int, _option("Matrices in each operand.", _WORKLOAD)]
-Epilogue = Annotated[str, _option("Steps to fuse, such as bias+gelu or scale(2,1)+silu+mul.", _WORKLOAD)]
+Layout = Annotated[
+    str | None, _option("nn (the default), nt, tn or tt: A, then B; t is stored transposed.", _WORKLOAD)
+]
+Batch = Annotated[int | None, _option("Matrices in each operand.", _WORKLOAD)]
+Epilogue = Annotated[
+    str | None, _option("Steps to fuse, such as bias+gelu or scale(2,1)+silu+mul.", _WORKLOAD)
+]
 Precision = Annotated[str | None, _option("tf32 lets tensor cores round float32 inputs.", _WORKLOAD)]
 Accumulate = Annotated[bool, _option("Add the result to C.", _WORKLOAD, "--accumulate")]
 Pitch = Annotated[int | None, _option("From one stored row to the next.", _MEMORY)]
 Stride = Annotated[int | None, _option("From one matrix of the batch to the next.", _MEMORY)]
 
+FORMATS = "A table, JSON, a PyTorch TunableOp file, or a Hugging Face config.json."
+Tokens = Annotated[str | None, _option("For a config.json: the values of M, as in 1,16,2048.", _WORKLOAD)]
+SkipBadRows = Annotated[bool, _option("Name bad rows, and go on without them.", _WORKLOAD, "--skip-bad-rows")]
+
 Target = Annotated[str, _option("auto, cpu, cuda or cuda:N.", _SEARCH)]
-Strategy = Annotated[str | None, _option("replay-trace.", _SEARCH)]
+Strategy = Annotated[str | None, _option("replay-trace or evolutionary.", _SEARCH)]
 Trials = Annotated[int | None, _option("For each workload, stored ones included. 64 unless --time.", _SEARCH)]
-TrialsPerIter = Annotated[int, _option("Candidates in a batch.", _SEARCH)]
-Time = Annotated[str | None, _option("Search time, such as 60s or 3m; a short race follows.", _SEARCH)]
+TrialsPerIter = Annotated[int | None, _option("Candidates in a batch.", _SEARCH)]
+Time = Annotated[str | None, _option("Search time, such as 60s or 3m, for all the shapes together.", _SEARCH)]
 Timeout = Annotated[
     str | None, _option("Limit for one candidate's run; by default it grows with the size.", _SEARCH)
 ]

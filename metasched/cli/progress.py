@@ -21,15 +21,19 @@ def _standing(progress: "Progress") -> str:
 
 @contextmanager
 def show_progress(
-    title: str, budget: int | None, every_trial: bool = True
+    title: str, budget: int | None, every_trial: bool = True, name_workloads: bool = False
 ) -> Iterator[Callable[["Progress"], None]]:
     def count(progress: "Progress") -> str:
         return f"{progress.trials}/{budget}" if budget else str(progress.trials)
 
+    def name(progress: "Progress") -> str:
+        return f"{progress.workload}: " * name_workloads
+
     def print_line(progress: "Progress") -> None:
         if (trial := progress.trial) and (every_trial or trial.error):
             outcome = f"{trial.status} ({trial.error})" if trial.error else f"ok {duration(trial.seconds)}"
-            note(f"trial {count(progress)} (id {trial.id}, {trial.space}): {outcome}; {_standing(progress)}")
+            which = f"{name(progress)}trial {count(progress)} (id {trial.id}, {trial.space})"
+            note(f"{which}: {outcome}; {_standing(progress)}")
 
     if not sys.stderr.isatty():
         note(f"tuning {title}")
@@ -53,7 +57,7 @@ def show_progress(
 
         def update(progress: "Progress") -> None:
             failed = f", {progress.failures} failed" * bool(progress.failures)
-            text = f"{count(progress)} trials{failed}, {_standing(progress)}"
+            text = f"{name(progress)}{count(progress)} trials{failed}, {_standing(progress)}"
             text += " (re-timing)" * (progress.phase == "racing")
             display.update(task, completed=progress.trials, description=text)
 

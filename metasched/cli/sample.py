@@ -6,21 +6,22 @@ import typer
 
 from metasched.cli import options as opt
 from metasched.cli.output import decisions_text, note, print_json, print_table
+from metasched.cli.workloads import rows_from
 from metasched.errors import BuildError
 from metasched.hardware import resolve_target, usable_cpus
 from metasched.records import Decisions
 from metasched.target import Target
 from metasched.tuning.options import strategy_name
-from metasched.workload import Matmul, parse_shape
+from metasched.workload import Matmul
 
 
 def sample(
     shape: Annotated[str, typer.Argument(metavar="MxNxK")],
-    dtype: opt.DType = "float32",
+    dtype: opt.DType = None,
     out_dtype: opt.OutDType = None,
-    layout: opt.Layout = "nn",
-    batch: opt.Batch = 1,
-    epilogue: opt.Epilogue = "",
+    layout: opt.Layout = None,
+    batch: opt.Batch = None,
+    epilogue: opt.Epilogue = None,
     precision: opt.Precision = None,
     accumulate: opt.Accumulate = False,
     target: Annotated[
@@ -36,16 +37,20 @@ def sample(
     json: opt.Json = False,
 ) -> None:
     """Print the candidates that a strategy would try, without running them."""
-    workload = Matmul(
-        *parse_shape(shape),
-        batch,
-        dtype,
-        out_dtype,
-        layout,
-        epilogue,
+    (row,) = rows_from(
+        [shape],
+        None,
+        None,
+        False,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        layout=layout,
+        batch=batch,
+        epilogue=epilogue,
         precision=precision,
         accumulate=accumulate,
     )
+    workload = row.workload
     strategy, device = strategy_name(strategy), resolve_target(target, allow_absent=True)
 
     import metasched

@@ -75,6 +75,13 @@ class Space(ABC):
     @abstractmethod
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program: ...
 
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        """What a kernel means for its hardware, so that the cost model carries over between shapes.
+
+        `estimate` is special: the logarithm of an estimated time, which the model then only corrects.
+        """
+        return {}
+
     def kernel_name(self, workload: Matmul, decisions: Decisions) -> str:
         return f"{workload.name}_{self.name}_{kernel_key(self.name, decisions)[:6]}"
 

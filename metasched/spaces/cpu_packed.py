@@ -5,6 +5,7 @@ One operand is read as vectors (the *columns* of a tile) and the other one eleme
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -102,6 +103,28 @@ class CpuPacked(Space):
             sch.unroll(loop)
         sch.vectorize(lane)
         sch.decompose_reduction(product, k if whole_k else k_block[0])
+
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        height, width = _extents(workload, decisions["swap"])
+        rows, columns = (
+            decisions["tile_rows"] * decisions["block_tiles"],
+            decisions["tile_columns"] * decisions["block_panels"],
+        )
+        tasks = workload.batch * ceil_div(height, rows) * ceil_div(width, columns)
+        balance = workload.batch * height * width / (round_up(tasks, target.cores) * rows * columns)
+        least = workload.m * workload.n * workload.k / (2 * _lanes(workload, target))
+        return {
+            "estimate": math.log(_cycles(workload, target, decisions) / least),
+            "balance": balance,
+            "registers": decisions["tile_rows"]
+            * ceil_div(decisions["tile_columns"], _lanes(workload, target)),
+            "panels_in_l2": columns
+            * decisions["block_depth"]
+            * workload.accumulator.size
+            / target.cache_bytes,
+            "panel_reuse": math.log2(rows),
+            "row_reuse": math.log2(columns),
+        }
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         return Program({name: finish(self.scheduled(workload, target, decisions))})

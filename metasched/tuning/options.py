@@ -2,15 +2,23 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from metasched.errors import InputError
 from metasched.hardware import usable_cpus
 from metasched.integers import whole_number
 
+if TYPE_CHECKING:
+    from metasched.spaces import Space
+    from metasched.strategies import SearchStrategy
+
 DEFAULT_TRIALS = 64
-DEFAULT_TRIALS_PER_ITER = 64
-STRATEGY_NAMES = ("replay-trace",)  # the default first; listed here so that checking one loads no TVM
+STRATEGY_NAMES = (
+    "replay-trace",
+    "evolutionary",
+)  # the default first; listed here so that checking one loads no TVM
 MAX_THREADS = 256
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_SECONDS = 7 * 24 * 3600
@@ -45,30 +53,58 @@ def sampling_threads(threads: int | None) -> int:
     return min(usable_cpus(), 8) if threads is None else whole_number("threads", threads, most=MAX_THREADS)
 
 
+def choose_strategy(strategy: "str | SearchStrategy | None") -> "SearchStrategy":
+    from metasched.strategies import STRATEGIES, SearchStrategy
+
+    return strategy.clone() if isinstance(strategy, SearchStrategy) else STRATEGIES[strategy_name(strategy)]()
+
+
 @dataclass(frozen=True)
 class SearchOptions:
+    strategy: "str | SearchStrategy | None"
     trials: int  # in all, stored ones included
-    seconds: float
-    trials_per_iter: int
-    threads: int
     seed: int
+    seconds: float
+    trials_per_iter: int | None
+    threads: int
+    spaces: "list[Space] | None"
 
     @classmethod
     def checked(
         cls,
-        trials: int | None,
-        time: float | str | None,
-        trials_per_iter: int,
-        threads: int | None,
-        seed: int,
+        strategy: "str | SearchStrategy | None" = None,
+        trials: int | None = None,
+        seed: int = 0,
+        *,
+        time: float | str | None = None,
+        trials_per_iter: int | None = None,
+        threads: int | None = None,
+        spaces: "Iterable[str | Space] | None" = None,
     ) -> "SearchOptions":
-        seconds = parse_seconds("time", time)
+        seconds, chosen = parse_seconds("time", time), None
         if trials is None:
             trials = DEFAULT_TRIALS if seconds is None else 2**62
+        if trials_per_iter is not None:
+            whole_number("trials_per_iter", trials_per_iter, most=4096)
+        if spaces is not None:
+            from metasched.spaces import select_spaces
+
+            chosen = select_spaces(spaces)
         return cls(
+            strategy=strategy_name(strategy) if isinstance(strategy, str) else strategy,
             trials=whole_number("trials", trials),
-            seconds=seconds or math.inf,
-            trials_per_iter=whole_number("trials_per_iter", trials_per_iter, most=4096),
-            threads=sampling_threads(threads),
             seed=whole_number("seed", seed, least=0),
+            seconds=seconds or math.inf,
+            trials_per_iter=trials_per_iter,
+            threads=sampling_threads(threads),
+            spaces=chosen,
         )
+
+    @property
+    def own_spaces(self) -> "dict[str, Space]":
+        """The user's, as opposed to those built in."""
+        if self.spaces is None:
+            return {}
+        from metasched.spaces import SPACES
+
+        return {space.name: space for space in self.spaces if space.name not in SPACES}

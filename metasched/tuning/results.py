@@ -1,5 +1,6 @@
 """What a search reports while it runs, and when it ends."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 Phase = Literal["sampling", "measuring", "racing"]
-StopReason = Literal["trials", "time", "exhausted"]
+StopReason = Literal["trials", "time", "exhausted", "converged"]
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,39 @@ class TuneResult:
             "baseline": self.baseline and self.baseline.to_json(),
             "speedup": self.speedup,
         }
+
+
+@dataclass(frozen=True)
+class ManyResults:
+    """A workload with neither a result nor a failure was not reached before the time was up."""
+
+    counts: Mapping[Matmul, int]
+    results: Mapping[Matmul, TuneResult]
+    failures: Mapping[Matmul, str]
+    elapsed: float
+
+    def totals(self) -> tuple[float, float]:
+        """The sums of count x time, ours and the vendor's, over the workloads that have both."""
+        pairs = [
+            (self.counts[workload] * result.best.seconds, self.counts[workload] * result.baseline.seconds)
+            for workload, result in self.results.items()
+            if result.best.seconds and result.baseline
+        ]
+        return sum(ours for ours, _ in pairs), sum(vendor for _, vendor in pairs)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        def untuned(workload: Matmul) -> dict[str, Any]:
+            reason = self.failures.get(workload, "the time was up before its turn")
+            return {
+                "workload": workload.describe(),
+                "trials": None,
+                "best": None,
+                "baseline": None,
+                "error": reason,
+            }
+
+        return [
+            (self.results[workload].to_json() if workload in self.results else untuned(workload))
+            | {"count": count}
+            for workload, count in self.counts.items()
+        ]

@@ -7,9 +7,8 @@ from metasched.integers import whole_number
 from metasched.spaces import Space
 from metasched.strategies import Candidate, SearchStrategy, TuneContext
 from metasched.target import Target
-from metasched.tuning.options import sampling_threads
+from metasched.tuning.options import choose_strategy, sampling_threads
 from metasched.tuning.preflight import check_tvm
-from metasched.tuning.tuner import choose_strategy
 from metasched.workload import Matmul
 
 

@@ -1,5 +1,6 @@
 """One search: batches of candidates are built, checked, timed and committed."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -10,7 +11,6 @@ from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import default_calls
 from metasched.spaces.base import trace_to_json
 from metasched.strategies import Candidate, SearchStrategy
-from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import Phase, Progress, StopReason
 from metasched.tuning.workbench import Workbench
 
@@ -21,34 +21,32 @@ _LAST_CHANCES = 8
 
 
 class Search:
-    def __init__(
-        self, bench: Workbench, options: SearchOptions, deadline: float, report: Callable[[Progress], None]
-    ) -> None:
-        self._bench, self._options, self._deadline, self._report = bench, options, deadline, report
+    def __init__(self, bench: Workbench, report: Callable[[Progress], None]) -> None:
+        self._bench, self._report, self._deadline = bench, report, math.inf
         workload, target, database = bench.workload, bench.target, bench.database
         self._known = database.kernel_keys(workload, target)
         self._failures = sum(s.trials - s.by_status.get("ok", 0) for s in database.stats(workload, target))
         self._best = next((record.seconds for record in database.fastest_trials(workload, target, 1)), None)
-        self._baseline: Baseline | None = None
+        self.baseline: Baseline | None = None
         self._baseline_timed = False
         self.new_trials = 0
 
     def progress(self, phase: Phase, trial: Record | None = None) -> None:
         counts = len(self._known), self._failures
-        self._report(Progress(self._bench.workload, phase, *counts, self._best, self._baseline, trial))
+        self._report(Progress(self._bench.workload, phase, *counts, self._best, self.baseline, trial))
 
-    def run(self, strategy: SearchStrategy) -> StopReason:
+    def run(self, strategy: SearchStrategy, trials: int, batch: int, deadline: float) -> StopReason:
         """Slots can stay empty, so the strategy is asked again for what they left of the budget."""
-        options, slot, empty_slots = self._options, len(self._known), 0
-        while (missing := options.trials - len(self._known)) > 0:
-            strategy.pre_tuning(missing, options.trials_per_iter, frozenset(self._known), slot)
+        self._deadline, slot, empty_slots = deadline, len(self._known), 0
+        while (missing := trials - len(self._known)) > 0:
+            strategy.pre_tuning(missing, batch, frozenset(self._known), slot)
             batches = 0
             try:
                 while empty_slots < _EMPTY_SLOTS and not self._out_of_time():
                     self.progress("sampling")
                     if (candidates := strategy.generate_measure_candidates()) is None:
                         break
-                    window = max(1, min(options.trials_per_iter, missing - batches * options.trials_per_iter))
+                    window = max(1, min(batch, missing - batches * batch))
                     batches, slot = batches + 1, slot + window
                     before = len(self._known)
                     results = self._measure(candidates, strategy.name)
@@ -56,8 +54,10 @@ class Search:
                     empty_slots = 0 if len(self._known) > before else empty_slots + window
             finally:
                 strategy.post_tuning()
-            if len(self._known) < options.trials and self._out_of_time():
+            if len(self._known) < trials and self._out_of_time():
                 return "time"
+            if strategy.converged:
+                return "converged"
             if not batches or empty_slots >= _EMPTY_SLOTS:
                 return "exhausted"
         return "trials"
@@ -117,5 +117,5 @@ class Search:
             self._baseline_timed, bench = True, self._bench
             for call in default_calls(bench.workload, bench.target):
                 seconds = bench.runner.screen(bench.workload, call).seconds
-                if seconds and (self._baseline is None or seconds < self._baseline.seconds):
-                    self._baseline = Baseline(call.name, seconds)
+                if seconds and (self.baseline is None or seconds < self.baseline.seconds):
+                    self.baseline = Baseline(call.name, seconds)

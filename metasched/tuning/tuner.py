@@ -1,7 +1,8 @@
 """Tuning as users start it."""
 
-import logging
-from collections.abc import Callable, Iterable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
@@ -10,23 +11,23 @@ from metasched.compiler.cache import DiskCache
 from metasched.database.store import Database, Location, opened
 from metasched.errors import TuningError
 from metasched.hardware import resolve_target, usable_cpus
+from metasched.integers import whole_number
 from metasched.measure.builder_pool import BuilderPool
 from metasched.measure.runner_client import RunnerClient
-from metasched.records import Race, Role
 from metasched.target import Target
-from metasched.tuning.final import run_final
-from metasched.tuning.options import DEFAULT_TRIALS_PER_ITER, SearchOptions, parse_seconds, strategy_name
+from metasched.tuning.job import Job
+from metasched.tuning.options import SearchOptions, parse_seconds
 from metasched.tuning.preflight import check_toolchain, check_workload
-from metasched.tuning.results import Progress, StopReason, TuneResult
+from metasched.tuning.results import ManyResults, Progress, TuneResult
+from metasched.tuning.scheduler import share_budget
 from metasched.tuning.workbench import Workbench
 from metasched.workload import Matmul
 
 if TYPE_CHECKING:
-    from metasched.spaces import Space
     from metasched.strategies import SearchStrategy
 
 _MAX_BUILDERS = 32
-log = logging.getLogger("metasched")
+Report = Callable[[Progress], None]
 
 
 class Tuner:
@@ -46,6 +47,7 @@ class Tuner:
         builders = usable_cpus() - 2 * (self.target.kind == "cuda" and usable_cpus() > 4)
         self._resources = ExitStack()
         self.database = self._resources.enter_context(opened(db))
+        self._resources.callback(DiskCache().trim)
         self._builders = self._resources.enter_context(BuilderPool(min(builders, _MAX_BUILDERS)))
         self._runner = self._resources.enter_context(closing(RunnerClient(self.target, trial_seconds)))
 
@@ -58,6 +60,13 @@ class Tuner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _job(self, workload: Matmul, options: SearchOptions, progress: Report | None) -> Job:
+        check_workload(workload, self.target)
+        bench = Workbench(
+            workload, self.target, self.database, self._builders, self._runner, options.own_spaces
+        )
+        return Job(bench, options, progress or (lambda _: None))
+
     def tune(
         self,
         workload: Matmul,
@@ -65,74 +74,40 @@ class Tuner:
         trials: int | None = None,
         seed: int = 0,
         *,
-        time: float | str | None = None,
-        trials_per_iter: int = DEFAULT_TRIALS_PER_ITER,
-        threads: int | None = None,
-        spaces: "Iterable[str | Space] | None" = None,
-        progress: Callable[[Progress], None] | None = None,
+        progress: Report | None = None,
         race_again: bool = False,
+        **settings: Any,
     ) -> TuneResult:
         """See `metasched.tune`."""
-        start, target, database = monotonic(), self.target, self.database
-        options = SearchOptions.checked(trials, time, trials_per_iter, threads, seed)
-        check_workload(workload, target)
-        if isinstance(strategy, str):
-            strategy_name(strategy)
-        report = progress or (lambda _: None)
-        stored = len(database.kernel_keys(workload, target))
-        if stored < options.trials:
-            # The workers start while this process loads TVM.
-            self._runner.warm_up()
-            self._builders.warm_up(options.trials - stored)
-        chosen, own_spaces = _choose_spaces(spaces)
-        bench = Workbench(workload, target, database, self._builders, self._runner, own_spaces)
+        start, options = monotonic(), SearchOptions.checked(strategy, trials, seed, **settings)
+        job = self._job(workload, options, progress)
+        job.advance(options.trials, start + options.seconds)
+        return job.finish(race_again)
 
-        stopped_by: StopReason = "trials"
-        new_trials = 0
-        if stored < options.trials:
-            from metasched.strategies import TuneContext
-            from metasched.tuning.search import Search
-
-            searcher = choose_strategy(strategy)
-            searcher.initialize(TuneContext.create(workload, target, chosen, options.threads, options.seed))
-            search = Search(bench, options, start + options.seconds, report)
-            stopped_by, new_trials = search.run(searcher), search.new_trials
-            search.progress("racing")
-            DiskCache().trim()
-
-        total = len(database.kernel_keys(workload, target))
-        if race_again or _outdated(database.latest_race(workload, target), total):
-            run_final(bench)
-        if (best := database.best(workload, target)) is None:
-            failures = database.trials(workload, target, limit=1)
-            cause = f"; the first failed with: {failures[0].error}" if failures else ""
-            raise TuningError(f"none of {total} kernels for {workload} works{cause}. Try more trials")
-        if stopped_by == "exhausted":
-            log.info("%s: the design space is exhausted after %d kernels", workload, total)
-        race = database.latest_race(workload, target)
-        return TuneResult(workload, target, best, race, total, new_trials, stopped_by, monotonic() - start)
-
-
-def _outdated(race: Race | None, trials: int) -> bool:
-    return race is None or race.trials != trials or race.fastest(Role.GENERATED) is None
-
-
-def _choose_spaces(spaces: "Iterable[str | Space] | None") -> tuple["list[Space] | None", dict[str, "Space"]]:
-    """The spaces to search, and those among them that are the user's own."""
-    if spaces is None:
-        return None, {}
-    from metasched.spaces import SPACES, select_spaces
-
-    chosen = select_spaces(spaces)
-    return chosen, {space.name: space for space in chosen if space.name not in SPACES}
-
-
-def choose_strategy(strategy: "str | SearchStrategy | None") -> "SearchStrategy":
-    from metasched.strategies import STRATEGIES, SearchStrategy
-
-    if isinstance(strategy, SearchStrategy):
-        return strategy.clone()
-    return STRATEGIES[strategy_name(strategy)]()
+    def tune_many(
+        self,
+        workloads: Mapping[Matmul, int] | Iterable[Matmul],
+        *,
+        progress: Report | None = None,
+        **settings: Any,
+    ) -> ManyResults:
+        """Workloads with counts, and the options of `tune`. `time` is for them all, races included."""
+        start, options = monotonic(), SearchOptions.checked(**settings)
+        counts = {workload: whole_number("count", count) for workload, count in Counter(workloads).items()}
+        jobs = {self._job(workload, options, progress): count for workload, count in counts.items()}
+        shared = math.isfinite(options.seconds)
+        if shared:
+            share_budget(jobs, options.trials, start + options.seconds)
+        results, failures = {}, {}
+        for job in jobs:
+            try:
+                if not shared:
+                    job.advance(options.trials, math.inf)
+                if job.trials:
+                    results[job.bench.workload] = job.finish()
+            except TuningError as error:
+                failures[job.bench.workload] = str(error)
+        return ManyResults(counts, results, failures, monotonic() - start)
 
 
 def tune(

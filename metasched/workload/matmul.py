@@ -1,5 +1,6 @@
 """The matmul workload: its checks, its operands and its canonical description."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -191,6 +192,14 @@ class Matmul:
         words += [f"b{self.batch}"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}"]
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
         return "_".join(words + ["strided"] * bool(self._given_strides()))
+
+    def distance(self, other: "Matmul") -> float:
+        """How little tuning one says of the other: doublings of the sizes, and differences in kind."""
+        sizes = sum(
+            abs(math.log2(getattr(self, name) / getattr(other, name))) for name in ("m", "n", "k", "batch")
+        )
+        unlike = 8 * (self.product_type.size != other.product_type.size) + (self.layout != other.layout)
+        return float(sizes + unlike + 0.5 * (self.epilogue != other.epilogue) + 0.1 * (self != other))
 
     def _given_strides(self) -> dict[str, int]:
         names = ("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c")

@@ -12,6 +12,7 @@ from metasched.spaces.async_copy.kernel import async_copy_program
 from metasched.spaces.async_copy.plan import Plan
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.gpu.emit import WARP
+from metasched.spaces.gpu.features import tiling_features
 from metasched.spaces.gpu.fragments import staging_row_bytes
 from metasched.spaces.gpu.inputs import Inputs
 from metasched.spaces.gpu.tile_order import group_choices
@@ -88,6 +89,16 @@ class _AsyncCopySpace(Space):
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         return self._plan(workload, target, decisions).obstacle()
+
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        plan = self._plan(workload, target, decisions)
+        tile, resident = (plan.tiles[0].extent, plan.tiles[1].extent), target.cores * plan.blocks_per_sm
+        return tiling_features(workload, target, tile, plan.order.count, resident) | {
+            "steps": plan.steps,
+            "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
+            "registers": plan.sum_registers + plan.fragment_registers,
+            "warps_a_core": plan.threads // WARP * plan.blocks_per_sm,
+        }
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         return async_copy_program(self._plan(workload, target, decisions), name)

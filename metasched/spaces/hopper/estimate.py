@@ -7,6 +7,8 @@ from metasched.integers import ceil_div
 from metasched.spaces.gpu.fragments import staging_row_bytes
 from metasched.spaces.gpu.shared_tile import ROW_BYTES
 from metasched.spaces.hopper.plan import Plan
+from metasched.target import Target
+from metasched.workload import Matmul
 
 _LAUNCH, _CLUSTER_LAUNCH = 2800, 150
 _MEMORY_RATE = 2400  # of the whole device
@@ -20,6 +22,12 @@ _SPLIT_BARRIERS = 400
 def _slowest(*times: float) -> float:
     """A soft maximum: limits that are nearly equal hold each other up."""
     return float(sum(time**4 for time in times) ** 0.25)
+
+
+def least_cycles(workload: Matmul, target: Target) -> float:
+    """With nothing wasted: a multiprocessor multiplies 4096 bytes of products a cycle."""
+    multiplying = workload.flops / 2 * workload.in_type.size / (4096 * target.cores)
+    return _LAUNCH + max(multiplying, workload.bytes_moved / _MEMORY_RATE)
 
 
 def estimated_cycles(plan: Plan) -> float:

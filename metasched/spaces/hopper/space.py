@@ -1,5 +1,7 @@
 """Which Hopper kernels are worth trying for a workload, and how often."""
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import islice, product
@@ -7,11 +9,12 @@ from itertools import islice, product
 from metasched.integers import ceil_div
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.gpu.features import tiling_features
 from metasched.spaces.gpu.fragments import FRAGMENT_ROWS, staging_row_bytes, tma_can_store
 from metasched.spaces.gpu.inputs import Inputs
 from metasched.spaces.gpu.shared_tile import ROW_BYTES
 from metasched.spaces.gpu.tile_order import group_choices
-from metasched.spaces.hopper.estimate import estimated_cycles
+from metasched.spaces.hopper.estimate import estimated_cycles, least_cycles
 from metasched.spaces.hopper.kernel import hopper_program
 from metasched.spaces.hopper.plan import Plan
 from metasched.spaces.sampling_weights import evenly, favour_fastest
@@ -52,10 +55,34 @@ class Hopper(Space):
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         return Plan(workload, target, _inputs(workload), **decisions).obstacle()
 
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        plan = Plan(workload, target, _inputs(workload), **decisions)
+        order, sides = plan.order, (plan.tile_rows, plan.tile_columns)
+        tile = sides[::-1] if plan.swap else sides
+        blocks, resident = order.count * plan.cluster, plan.resident_clusters * plan.cluster
+        down = min(plan.group, order.rows)
+        across = min(order.columns, ceil_div(plan.clusters, down))
+        wave_rows = (
+            down * plan.tile_rows * plan.cluster_rows + across * plan.tile_columns * plan.cluster_columns
+        )
+        return tiling_features(workload, target, tile, blocks, resident) | {
+            "estimate": math.log(estimated_cycles(plan) / least_cycles(workload, target)),
+            "steps": plan.steps / plan.split_k,
+            "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
+            "shared_fill": plan.shared_bytes / target.shared_bytes,
+            "registers": plan.registers_needed,
+            "multicast": plan.multicast,
+            "reuse": min(order.rows, order.columns),
+            "wave_in_l2": wave_rows * workload.k * workload.in_type.size / target.cache_bytes,
+            "prefetched": plan.prefetch * plan.split_k / plan.steps,
+            "store_bytes": staging_row_bytes(workload, plan.tile_columns) * bool(plan.staging),
+        }
+
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         return hopper_program(Plan(workload, target, _inputs(workload), **decisions), name)
 
 
+@functools.lru_cache(maxsize=64)
 def _inputs(workload: Matmul) -> Inputs:
     # wgmma transposes 16-bit elements only.
     return Inputs.plan(workload, k_major=None if workload.in_type.size == 2 else True)

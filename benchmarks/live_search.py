@@ -1,0 +1,55 @@
+"""Compares short guided searches with long random ones on the full space, on a GPU.
+
+    python benchmarks/live_search.py
+
+Every search starts from an empty database and kernel cache. The winners are then raced together.
+"""
+
+import json
+import tempfile
+from contextlib import closing
+
+from headline import timed
+
+from metasched import Database, Matmul
+from metasched.hardware import resolve_target
+from metasched.measure.runner_client import RunnerClient
+from metasched.tuning.loading import build_record
+
+# Shapes that the prior has not seen.
+SHAPES = [
+    Matmul(768, 5120, 1280, dtype="bf16", layout="nt"),
+    Matmul(48, 7168, 3584, dtype="bf16", layout="nt"),
+]
+# Searches in one list share a database, so a later one goes on from the earlier.
+SEARCHES = [
+    ["--strategy evolutionary --trials 32"],
+    ["--strategy evolutionary --time 11s"],
+    ["--strategy replay-trace --trials 128", "--strategy replay-trace --trials 256"],
+]
+
+
+def compare(workload, target):
+    shape = f"{workload.m}x{workload.n}x{workload.k} --dtype {workload.dtype} --layout {workload.layout}"
+    winners, notes = {}, {}
+    for searches in SEARCHES:
+        with tempfile.TemporaryDirectory() as folder:
+            for options in searches:
+                seconds, output = timed(f"tune {shape} --target cuda {options} --json", folder)
+                new = json.loads(output)[0]["new_trials"]
+                notes[options] = f"{new} new trials in {seconds:.1f} s, {new / seconds:.1f} a second"
+                with Database(f"{folder}/tuning.db") as database:
+                    winners[options] = database.best(workload, target)
+    with closing(RunnerClient(target)) as runner:
+        for options, record in winners.items():
+            if error := runner.enter(workload, options, build_record(record)).error:
+                raise SystemExit(error)
+        entries, _ = runner.race(workload, list(winners), seconds=1.0, cold=False)
+    print(f"{workload} on {target}")
+    for options, entry in zip(winners, entries, strict=True):
+        print(f"  {options}: {entry.seconds * 1e6:.2f} us; {notes[options]}", flush=True)
+
+
+if __name__ == "__main__":
+    for each in SHAPES:
+        compare(each, resolve_target("cuda"))

@@ -1,0 +1,53 @@
+"""A file's text and lines, however an editor or a spreadsheet saved it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from metasched.errors import InputError
+
+MAX_FILE_BYTES = 16 << 20
+DELIMITERS = ",;\t|"
+_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+Line = tuple[int, str]  # its number and its text
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a list of shapes")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file; save it as CSV")
+    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
+
+
+def _all_lines(text: str) -> Iterator[Line]:
+    """A quoted cell may run over several lines."""
+    number = 1
+    for match in re.finditer(
+        rf'(?:(?<![^\n{DELIMITERS}])"(?:[^"]|"")*+"(?![^\n{DELIMITERS}])|[^\n])*+\n?', text
+    ):
+        yield number, match[0].replace("\n", " ").rstrip(" ")
+        number += match[0].count("\n")
+
+
+def content_lines(text: str) -> list[Line]:
+    """Without blank rows and comments."""
+    return [
+        (number, line)
+        for number, line in _all_lines(text)
+        if line.strip(f' \xa0"\x1a{DELIMITERS}') and not line.lstrip(' \t"').startswith("#")
+    ]

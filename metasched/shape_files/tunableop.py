@@ -1,0 +1,50 @@
+"""PyTorch's TunableOp files, tuned or untuned."""
+
+import re
+from functools import partial
+from typing import Any
+
+from metasched.errors import InputError
+from metasched.shape_files.rows import RawRows
+from metasched.shape_files.text import DELIMITERS, Line
+from metasched.workload import dtype_of
+
+_OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(\w+)_[NT]{2}")
+# In BLAS's column-major terms, which name B before A and N before M.
+_SIGNATURE = re.compile(
+    r"(?P<tb>[nt])(?P<ta>[nt])_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)(?:_B_(?P<batch>\d+))?"
+    r"(?:_ld_(?P<ldb>\d+)_(?P<lda>\d+)_(?P<ldc>\d+))?(?:_rw_(?P<rowwise>\d+))?(?:_bias_(?P<bias>\w+))?"
+)
+
+
+def _fields(line: str) -> list[str]:
+    return [field.strip(' "\xa0') for field in re.split(f"[{DELIMITERS}]", line)]
+
+
+def looks_like_tunableop(lines: list[Line]) -> bool:
+    return any("TunableOp_" in (first := _fields(line)[0]) or first == "Validator" for _, line in lines[:50])
+
+
+def tunableop_rows(lines: list[Line]) -> RawRows:
+    for number, line in lines:
+        if (fields := _fields(line))[0] != "Validator":
+            yield f"line {number}", partial(_named_values, *[*fields, ""][:2])
+
+
+def _named_values(operation: str, signature: str) -> dict[str, Any]:
+    kind, sizes = _OPERATION.fullmatch(operation), _SIGNATURE.fullmatch(signature)
+    if kind is None or sizes is None:
+        raise InputError(f"cannot read the TunableOp entry {operation[:80]},{signature[:80]}")
+    values: dict[str, Any] = {name: sizes[name] for name in ("m", "n", "k", "batch", "lda", "ldb", "ldc")}
+    values |= {"layout": sizes["ta"] + sizes["tb"], "batch": sizes["batch"] or 1, "dtype": kind[2]}
+    if kind[2] == "tf32":
+        values |= {"dtype": "float32", "precision": "tf32"}
+    if kind[1] == "ScaledGemm":
+        types = re.findall(r"Float8_[a-z0-9]+|[A-Za-z0-9]+", kind[2])
+        if len(types) != 3 or types[0] != types[1] or sizes["rowwise"] not in (None, "0"):
+            raise InputError("only equal input types with per-tensor scales are supported")
+        values |= {"dtype": types[0], "out_dtype": types[2]}
+    bias_type = None if sizes["bias"] == "None" else sizes["bias"]
+    if bias_type and dtype_of(bias_type) != dtype_of(values.get("out_dtype", values["dtype"])):
+        raise InputError("a bias must have the output's dtype")
+    return values | {"bias": kind[1] == "GemmAndBias" or bool(bias_type)}

@@ -1,0 +1,91 @@
+"""One workload's tuning, which can be taken up in turns and ends with its race."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from metasched.errors import TuningError
+from metasched.records import Role
+from metasched.tuning.final import run_final
+from metasched.tuning.options import SearchOptions, choose_strategy
+from metasched.tuning.results import Progress, StopReason, TuneResult
+from metasched.tuning.workbench import Workbench
+
+if TYPE_CHECKING:
+    from metasched.strategies import Observation, TuneContext
+    from metasched.tuning.search import Search
+
+# A cost model learns from this many of the most similar workloads, which bounds its time to train.
+_WORKLOADS_TO_LEARN_FROM = 12
+log = logging.getLogger("metasched")
+
+
+class Job:
+    def __init__(self, bench: Workbench, options: SearchOptions, report: Callable[[Progress], None]) -> None:
+        self.bench, self._options, self._report = bench, options, report
+        self._context: TuneContext | None = None
+        self.search: Search | None = None
+        self.stopped_by: StopReason = "trials"
+        self.elapsed = 0.0
+
+    @property
+    def trials(self) -> int:
+        return len(self.bench.database.kernel_keys(self.bench.workload, self.bench.target))
+
+    def advance(self, trials: int, deadline: float) -> None:
+        """Until `trials` are stored. With nothing to do, this does not even load TVM."""
+        if self.trials >= trials:
+            return
+        start, bench, options = monotonic(), self.bench, self._options
+        # The workers start while this process loads TVM.
+        bench.runner.warm_up()
+        bench.builders.warm_up(trials - self.trials)
+        from metasched.strategies import TuneContext
+        from metasched.tuning.search import Search
+
+        if self._context is None or self.search is None:
+            self._context = TuneContext.create(
+                bench.workload, bench.target, options.spaces, options.threads, options.seed
+            )
+            self.search = Search(bench, self._report)
+        strategy = choose_strategy(options.strategy)
+        strategy.initialize(replace(self._context, history=self._history() if strategy.learns else ()))
+        self.stopped_by = self.search.run(
+            strategy, trials, options.trials_per_iter or strategy.trials_per_iter, deadline
+        )
+        self.elapsed += monotonic() - start
+
+    def _history(self) -> "list[Observation]":
+        from metasched.spaces import SPACES
+        from metasched.strategies import Observation
+
+        bench, spaces = self.bench, {**SPACES, **self.bench.own_spaces}
+        stored = sorted(
+            (each.workload for each in bench.database.stats(target=bench.target)), key=bench.workload.distance
+        )
+        return [
+            Observation(workload, spaces[record.space], record.decisions, record.seconds)
+            for workload in stored[:_WORKLOADS_TO_LEARN_FROM]
+            for record in bench.database.trials(workload, bench.target)
+            if record.space in spaces
+        ]
+
+    def finish(self, race_again: bool = False) -> TuneResult:
+        start, total = monotonic(), self.trials
+        workload, target, database = self.bench.workload, self.bench.target, self.bench.database
+        race = database.latest_race(workload, target)
+        if race_again or race is None or race.trials != total or race.fastest(Role.GENERATED) is None:
+            if self.search:
+                self.search.progress("racing")
+            run_final(self.bench)
+            race = database.latest_race(workload, target)
+        if (best := database.best(workload, target)) is None:
+            failures = database.trials(workload, target, limit=1)
+            cause = f"; the first failed with: {failures[0].error}" if failures else ""
+            raise TuningError(f"none of {total} kernels for {workload} works{cause}. Try more trials")
+        if self.stopped_by == "exhausted":
+            log.info("%s: the design space is exhausted after %d kernels", workload, total)
+        new_trials, elapsed = self.search.new_trials if self.search else 0, self.elapsed + monotonic() - start
+        return TuneResult(workload, target, best, race, total, new_trials, self.stopped_by, elapsed)

@@ -1,0 +1,126 @@
+"""Ranks the kernels of one workload: the space's estimate, a shipped prior, and a correction from trials."""
+
+import functools
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import xgboost
+
+from metasched.strategies.base import Observation
+from metasched.strategies.features import kernel_features
+from metasched.target import Target
+from metasched.workload import Matmul
+
+Features = Mapping[str, float]
+
+# How much slower than a workload's best a kernel can count as, and what a failure counts as.
+_WORST_RATIO = 4.0
+# One thread, so that a seed gives the same model everywhere, and no thread spins while a CPU kernel is timed.
+_SETTINGS = {"nthread": 1, "base_score": 0.0, "max_bin": 64, "colsample_bynode": 0.6, "seed": 0}
+_PRIOR = {"max_depth": 5, "eta": 0.06, "min_child_weight": 3, "lambda": 3}, 250
+_CORRECTION = {"max_depth": 4, "eta": 0.2, "min_child_weight": 1.5, "lambda": 3}, 30
+_OTHER_WORKLOADS = 0.3  # their trials' weight beside this one's
+
+
+@dataclass(frozen=True)
+class Trees:
+    """A boosted model of the logarithm of time, up to a constant for each workload."""
+
+    names: Sequence[str]
+    booster: Any
+
+    @classmethod
+    def fit(
+        cls,
+        rows: Sequence[Features],
+        errors: Any,
+        weights: Any,
+        groups: Any,
+        settings: tuple[dict[str, Any], int],
+    ) -> Self:
+        def gradient(predicted: Any, _: Any) -> tuple[Any, Any]:
+            # Only differences within a workload matter, so each workload's mean error is forgiven.
+            residual = predicted - errors
+            residual = (
+                residual - (np.bincount(groups, weights * residual) / np.bincount(groups, weights))[groups]
+            )
+            return weights * np.clip(residual, -0.2, 0.2), weights
+
+        names = sorted({name for row in rows for name in row})
+        data = xgboost.DMatrix(_matrix(rows, names), nthread=1)
+        return cls(names, xgboost.train(_SETTINGS | settings[0], data, settings[1], obj=gradient))
+
+    def predict(self, rows: Sequence[Features]) -> Any:
+        return self.booster.inplace_predict(_matrix(rows, self.names))
+
+    def save(self, path: Path) -> None:
+        model = {"names": list(self.names), "booster": self.booster.save_raw("json").decode()}
+        path.write_bytes(gzip.compress(json.dumps(model).encode(), mtime=0))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        model = json.loads(gzip.decompress(path.read_bytes()))
+        return cls(
+            model["names"], xgboost.Booster({"nthread": 1}, model_file=bytearray(model["booster"].encode()))
+        )
+
+
+def _matrix(rows: Sequence[Features], names: Sequence[str]) -> Any:
+    return np.array([[row.get(name, np.nan) for name in names] for row in rows], np.float32)
+
+
+def prior_path(arch: str) -> Path:
+    return Path(__file__).parent / f"prior_{arch}.json.gz"
+
+
+@functools.cache
+def shipped_prior(arch: str) -> Trees | None:
+    return Trees.load(prior_path(arch)) if prior_path(arch).exists() else None
+
+
+class CostModel:
+    def __init__(self, target: Target, prior: Trees | None) -> None:
+        self._target = target
+        self._layers = [prior] if prior else []
+        self._shipped = len(self._layers)
+
+    def knows(self, space: str) -> bool:
+        return any(space in layer.names for layer in self._layers)
+
+    def predict(self, rows: Sequence[Features]) -> Any:
+        """Lower is faster; a difference of 0.01 is about one percent."""
+        estimates = np.array([row["estimate"] for row in rows])
+        return estimates + sum(layer.predict(rows) for layer in self._layers)
+
+    def update(self, observations: Sequence[Observation], focus: Matmul) -> None:
+        """Replaces the correction with one that is fitted to these trials."""
+        del self._layers[self._shipped :]
+        if trees := self._fit(observations, focus, _CORRECTION):
+            self._layers.append(trees)
+
+    def fit_prior(self, observations: Sequence[Observation]) -> Trees | None:
+        return self._fit(observations, None, _PRIOR)
+
+    def _fit(
+        self, observations: Sequence[Observation], focus: Matmul | None, settings: tuple[dict[str, Any], int]
+    ) -> Trees | None:
+        best: dict[Matmul, float] = {}
+        for each in observations:
+            if each.seconds:
+                best[each.workload] = min(each.seconds, best.get(each.workload, each.seconds))
+        if not (usable := [each for each in observations if each.workload in best]):
+            return None
+        rows = [kernel_features(each.workload, self._target, each.space, each.decisions) for each in usable]
+        ratios = np.minimum([(each.seconds or np.inf) / best[each.workload] for each in usable], _WORST_RATIO)
+        numbers = {workload: number for number, workload in enumerate(best)}
+        groups = np.array([numbers[each.workload] for each in usable])
+        # The order of the fast kernels matters; of the slow ones, only that they are slow.
+        weights = np.maximum(ratios**-4, 0.3)
+        if focus:
+            weights *= np.where(groups == numbers.get(focus, -1), 1, _OTHER_WORKLOADS)
+        return Trees.fit(rows, np.log(ratios) - self.predict(rows), weights, groups, settings)

@@ -1,0 +1,40 @@
+"""A kernel as numbers for the cost model."""
+
+import functools
+import math
+
+from metasched.records import Decisions
+from metasched.spaces import Space
+from metasched.target import Target
+from metasched.workload import Matmul
+
+
+def kernel_features(workload: Matmul, target: Target, space: Space, decisions: Decisions) -> dict[str, float]:
+    """No size of the workload is among them: what decides between kernels is how it meets the hardware."""
+    return _cached_features(workload, target, space, tuple(decisions.items()))
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _cached_features(
+    workload: Matmul, target: Target, space: Space, decisions: tuple[tuple[str, int], ...]
+) -> dict[str, float]:
+    chosen = {f"{space.name}.{name}": value for name, value in decisions}
+    own = space.features(workload, target, dict(decisions))
+    # A space that gives no estimate starts from what its share says of it.
+    guess = 0.4 - 0.2 * math.log(space.share(workload, target) or 1)
+    return {space.name: 1, "estimate": guess, **_workload_features(workload, target), **chosen, **own}
+
+
+@functools.lru_cache(maxsize=256)
+def _workload_features(workload: Matmul, target: Target) -> dict[str, float]:
+    operands = workload.operands
+    return {
+        "intensity": math.log2(workload.flops / workload.bytes_moved),
+        "work_a_core": math.log2(workload.flops / target.cores),
+        "bytes_in_l2": workload.bytes_moved / max(target.cache_bytes, 1),
+        "output_share": operands["c"].data_bytes / workload.bytes_moved,
+        "element_bytes": workload.in_type.size,
+        "whole_lines": sum(operands[name].rows_aligned(128) for name in "abc"),
+        "inputs_along_k": sum(map(workload.k_contiguous, "ab")),
+        "epilogue_work": sum(1 if step.exact else 7 for step in workload.steps),
+    }
