@@ -1,7 +1,12 @@
+import json
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from processes import run_json
 
 from metasched import InputError, Matmul
-from metasched.shape_files import ShapeRow, read_shapes
+from metasched.shape_files import ShapeRow, count_workloads, read_shapes
 
 CLEAN = "group,m,n,k,dtype,epilogue\nlarge,4096,8,16,bf16,bias+gelu\nsmall,1,2,3,,\n"
 EXPECTED = [
@@ -55,6 +60,12 @@ def test_one_shape_a_line(read):
         (b"m,n,k\n1,2,3\n\n4.096,2,3\n", "line 4: m must be a whole number"),
         (b"m,n,k\n1.43E+04,2,3\n", "line 2: m must be a whole number"),
         (b"group,m,n,k\na,1,2,3\nTotal,1,2,3\n", "line 3: this looks like a row of totals"),
+        (b'[\n{"m": 1, "n": 2, "k": 3},\n{"m": 1.5, "n": 2, "k": 3}]', "line 3: m must be a whole number"),
+        (b'[{"m": 1, "n": 2, "k": 3},', "not closed"),
+        (b'{"model_type": "gpt2"}', "--tokens"),
+        (b"m,n,k,bpreshuffle\n1,2,3,True\n", "line 2: pre-shuffled"),
+        (b"GemmTunableOp_c10::complex<float>_NN,nn_1_2_3\n", "line 1: cannot read the TunableOp entry"),
+        (b"ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_1_2_3_rw_1\n", "per-tensor scales"),
         (b"m,n,k\n1,2\n", "line 2: k is missing"),
         (b"m,n,k\n4,096,2,3\n", "line 2: 4 cells under 3 columns"),
         (b"m,n,k,dtype\n1,2,3,f7\n", "line 2: unknown dtype"),
@@ -65,3 +76,118 @@ def test_one_shape_a_line(read):
 def test_bad_files_are_refused_with_their_line(content, message, read):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+JSON_ROWS = [
+    {
+        "Group": "large",
+        "M": 4096,
+        "N": 8,
+        "K": 16.0,
+        "dtype": "bf16",
+        "epilogue": ["bias", "gelu"],
+        "note": {},
+    },
+    {"group": "small", "m": "1", "n": 2, "k": 3, "dtype": None},
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(JSON_ROWS, indent=2),
+        json.dumps({"workloads": JSON_ROWS}),
+        "# saved by a script\r\n" + "\r\n\r\n".join(map(json.dumps, JSON_ROWS)),
+        json.dumps([{"workload": row.workload.describe(), "group": row.group} for row in EXPECTED]),
+    ],
+    ids=["array", "object", "lines", "our own output"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_json(text, encoding, read):
+    assert read(text.encode(encoding)) == EXPECTED
+
+
+def test_flags_and_counts(read):
+    rows = read(b"B,M,N,K,bias,trans_b,calls\n2,1,2,3,True,False,5\n1,1,2,3,False,1,\n2,1,2,3,yes,no,2\n")
+    assert count_workloads(rows) == {
+        Matmul(1, 2, 3, 2, "f16", epilogue="bias"): 7,
+        Matmul(1, 2, 3, dtype="f16", layout="nt"): 1,
+    }
+
+
+def test_tunableop(read):
+    rows = read(
+        b"Validator,PT_VERSION,2.4.0\n"
+        b"GemmTunableOp_Half_TN,tn_4096_16_1024,Default,inf\n"
+        b"GemmTunableOp_tf32_NT,nt_30_20_10_ld_32_24_40\n"
+        b"GemmAndBiasTunableOp_BFloat16_TN,tn_30_1_10_ld_10_1_1,Gemm_1,0.1\n"
+        b"GemmStridedBatchedTunableOp_double_NN,nn_30_20_10_B_4_ld_30_10_30\n"
+        b"ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_32_16_64_ld_64_64_32_rw_0_bias_Half\n"
+    )
+    assert [row.workload for row in rows] == [
+        Matmul(16, 4096, 1024, dtype="f16", layout="nt"),
+        Matmul(20, 30, 10, layout="tn", precision="tf32", ldb=32, lda=24, ldc=40),
+        Matmul(1, 30, 10, dtype="bf16", layout="nt", epilogue="bias"),
+        Matmul(20, 30, 10, 4, "f64"),
+        Matmul(16, 32, 64, dtype="fp8", out_dtype="f16", layout="nt", epilogue="bias"),
+    ]
+
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "torch_dtype": "bfloat16",
+}
+GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_inner": None, "vocab_size": 50257}
+BERT = {"model_type": "bert", "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+SMALL_BLOCK = ("2304x768", "768x768", "3072x768", "768x3072")
+
+
+@pytest.mark.parametrize(
+    ("config", "layers"),
+    [
+        (
+            LLAMA,
+            {f"{size} bf16 nt": 32 for size in ("6144x4096", "4096x4096", "28672x4096", "4096x14336")}
+            | {"128256x4096 bf16 nt": 1},
+        ),
+        (GPT2, {f"{size} f32 nn bias": 12 for size in SMALL_BLOCK} | {"50257x768 f32 nt": 1}),
+        (BERT, {f"{size} f32 nt bias": 12 for size in SMALL_BLOCK}),
+    ],
+    ids=["llama", "gpt2", "bert"],
+)
+def test_model_configs(config, layers, tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(config, indent=2))
+    listed = run_json("shapes", path, "--tokens", "1,16")
+    found = {str(Matmul.from_description(each["workload"])): each["count"] for each in listed}
+    assert found == {f"{m}x{layer}": count for layer, count in layers.items() for m in (1, 16)}
+    assert {row.workload.dtype for row in read_shapes(path, tokens=[1], dtype="f16")} == {"float16"}
+
+
+def test_bad_rows_can_be_skipped_but_not_silently(tmp_path, caplog):
+    (path := tmp_path / "shapes.jsonl").write_text('{"m": 1, "n": 2, "k": 3}\n{"m": 1, "n"\n[4, 5, 6]\n')
+    assert [row.workload.m for row in read_shapes(path, skip_bad_rows=True)] == [1, 4]
+    assert "line 2: not valid JSON" in caplog.text
+
+
+@settings(derandomize=True, database=None, max_examples=300, deadline=None)
+@given(
+    st.sampled_from([*FORMS.values(), json.dumps(JSON_ROWS).encode(), json.dumps(LLAMA).encode()]),
+    st.integers(0, 200),
+    st.binary(max_size=4) | st.sampled_from([b'"', b"[", b"{}", b",", b"\n", b"null", b"[[1]]"]),
+)
+def test_damaged_files_give_rows_or_an_input_error(tmp_path_factory, content, place, noise):
+    (path := tmp_path_factory.getbasetemp() / "damaged").write_bytes(
+        content[:place] + noise + content[place + 1 :]
+    )
+    try:
+        rows = read_shapes(path, tokens=[1] if b"llama" in content else [])
+    except InputError as error:
+        assert str(path) in str(error)
+    else:
+        assert rows

@@ -1,0 +1,142 @@
+"""The guided search on real Hopper spaces, with times from a formula that the model has to discover."""
+
+import math
+import random
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from metasched import InputError, LifecycleError, Matmul, Status
+from metasched.records import Measurement
+from metasched.spaces import SPACES
+from metasched.spaces.base import read_decisions
+from metasched.strategies import Evolutionary, Observation, ReplayTrace, TuneContext
+from metasched.strategies.cost_model import CostModel, shipped_prior
+from metasched.strategies.features import kernel_features
+from metasched.strategies.genomes import Breeder
+from metasched.target import generic_gpu
+
+HOPPER = generic_gpu("sm_90a")
+WORKLOAD = Matmul(3072, 3072, 2048, dtype="bf16", layout="nt")
+NEIGHBOUR = replace(WORKLOAD, k=2560)
+
+
+def flaws(decisions):
+    """Preferences that neither the sampling weights nor the prior share."""
+    return (
+        (decisions["pdl"] != 0)
+        + (decisions["stream_input"] != 1)
+        + (decisions["l2_promotion"] != 256)
+        + (decisions["group"] > 2)
+    )
+
+
+def seconds_of(decisions):
+    return 1.5 ** flaws(decisions)
+
+
+@pytest.fixture(scope="module")
+def context():
+    return TuneContext.create(WORKLOAD, HOPPER, ["hopper"])
+
+
+def search(strategy, context, trials, timer=seconds_of, batch=16):
+    strategy.initialize(context)
+    strategy.pre_tuning(trials, batch)
+    found = []
+    while (candidates := strategy.generate_measure_candidates()) is not None:
+        times = [timer(candidate.decisions) for candidate in candidates]
+        strategy.notify_runner_results(
+            candidates, [Measurement(Status.OK if t else Status.CRASH, t) for t in times]
+        )
+        found += candidates
+    strategy.post_tuning()
+    return found
+
+
+def mean_flaws(candidates):
+    return statistics.mean(flaws(candidate.decisions) for candidate in candidates)
+
+
+def test_it_learns_what_random_search_keeps_missing(context):
+    guided, blind = (search(kind(), context, 80) for kind in (Evolutionary, ReplayTrace))
+    assert len({candidate.key for candidate in guided}) == 80
+    assert all(read_decisions(candidate.schedule) == candidate.decisions for candidate in guided)
+    assert mean_flaws(guided[-16:]) < mean_flaws(blind[-16:]) - 1.2
+
+
+def test_a_seed_gives_the_same_search_with_any_threads(context):
+    first, second, other = (
+        search(Evolutionary(), replace(context, **change), 32) for change in ({}, {"threads": 3}, {"seed": 1})
+    )
+    assert first == second != other
+
+
+def test_other_shapes_guide_and_seed_the_first_batch(context):
+    trials = search(ReplayTrace(), TuneContext.create(NEIGHBOUR, HOPPER, ["hopper"]), 120)
+    history = [
+        Observation(NEIGHBOUR, each.space, each.decisions, seconds_of(each.decisions)) for each in trials
+    ]
+    informed, ignorant = (
+        search(Evolutionary(), replace(context, history=known), 16) for known in (history, ())
+    )
+    assert mean_flaws(informed) < mean_flaws(ignorant) - 1
+    breeder, best = Breeder(context), min(history, key=lambda each: each.seconds)
+    assert breeder.key(breeder.nearest(best.space, best.decisions)) in [each.key for each in informed[:3]]
+
+
+def test_it_stops_when_nothing_improves_and_stays_stopped(context):
+    strategy = Evolutionary(patience=20)
+    found = search(strategy, context, 500, timer=lambda _: 1.0, batch=8)
+    assert (len(found), strategy.converged) == (24, True)
+    history = [Observation(WORKLOAD, each.space, each.decisions, 1.0) for each in found]
+    assert search(strategy.clone(), replace(context, history=history), 500) == []
+
+
+def test_it_steers_away_from_failures(context):
+    found = search(
+        Evolutionary(), context, 64, timer=lambda decisions: None if decisions["l2_promotion"] == 128 else 1.0
+    )
+    assert sum(each.decisions["l2_promotion"] == 128 for each in found[-32:]) <= 4
+
+
+def test_it_uses_up_a_small_space_with_no_prior(cpu):
+    small = TuneContext.create(Matmul(2, 2, 2), cpu)
+    guided, blind = (
+        {each.key for each in search(kind(), small, 500, lambda _: 1.0)}
+        for kind in (Evolutionary, ReplayTrace)
+    )
+    assert guided == blind
+
+
+def test_postprocessors_and_lifecycle_apply(context):
+    picky = replace(
+        context, postprocessors=[*context.postprocessors, lambda each: each.decisions["pdl"] == 2]
+    )
+    assert [each.decisions["pdl"] for each in search(Evolutionary(), picky, 16)] == [2] * 16
+    with pytest.raises(LifecycleError):
+        Evolutionary().generate_measure_candidates()
+    with pytest.raises(InputError, match="exploration"):
+        Evolutionary(exploration=2)
+
+
+def test_offspring_stay_inside_the_space(context):
+    breeder, chance = Breeder(context), random.Random(0)
+    for _ in range(200):
+        mother, father = breeder.draw(chance), breeder.draw(chance)
+        mutant = breeder.mutate(mother, chance)
+        assert mutant != mother
+        for child in (mutant, breeder.cross(mother, father, chance)):
+            choices = breeder.design(child).sketch.choices.values()
+            assert all(value in allowed for value, allowed in zip(child.values, choices, strict=True))
+
+
+def test_the_shipped_prior_knows_todays_features():
+    model, seen = CostModel(HOPPER, shipped_prior("sm_90a")), set()
+    for space, workload in (("hopper", WORKLOAD), ("mma", WORKLOAD), ("cuda_cores", WORKLOAD)):
+        (candidate,) = search(ReplayTrace(), TuneContext.create(workload, HOPPER, [space]), 1, lambda _: 1.0)
+        row = kernel_features(workload, HOPPER, SPACES[space], candidate.decisions)
+        assert math.isfinite(model.predict([row])[0])
+        seen |= row.keys()
+    assert seen <= set(shipped_prior("sm_90a").names)

@@ -1,0 +1,86 @@
+"""One budget for many workloads."""
+
+import math
+from types import SimpleNamespace
+
+from planted import Planted
+from processes import run, run_json
+
+import metasched
+from metasched import Database, Matmul
+from metasched.records import Measurement, Status
+from metasched.tuning import scheduler
+
+
+class ScriptedJob:
+    """Stores trials whose times follow a script, and takes one second a turn on the test's clock."""
+
+    def __init__(self, database, target, workload, seconds_at, clock):
+        self.bench = SimpleNamespace(database=database, workload=workload, target=target)
+        self.seconds_at, self.clock = seconds_at, clock
+        self.trials, self.search, self.stopped_by = 0, None, "trials"
+
+    def advance(self, trials, deadline):
+        self.trials, self.search = trials, SimpleNamespace(baseline=None)
+        self.clock.now += 1
+        outcome, bench = Measurement(Status.OK, self.seconds_at(trials)), self.bench
+        bench.database.add_trial(
+            bench.workload, bench.target, "s", {"n": trials}, outcome, trace="", strategy=""
+        )
+
+
+def shared_out(cpu, monkeypatch, scripts, deadline):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(scheduler, "monotonic", lambda: clock.now)
+    with Database(":memory:") as database:
+        jobs = {
+            ScriptedJob(database, cpu, Matmul(8, 8, 8 + index), seconds_at, clock): count
+            for index, (count, seconds_at) in enumerate(scripts)
+        }
+        scheduler.share_budget(jobs, 10**6, deadline)
+    return [job.trials for job in jobs], clock.now
+
+
+def test_trials_go_where_the_total_can_fall_most(cpu, monkeypatch):
+    flat, slow, improving = (lambda _: 1.0), (lambda _: 6.0), (lambda trials: 1.2 * math.exp(-trials / 200))
+    (light, frequent, heavy, promising), spent = shared_out(
+        cpu, monkeypatch, [(1, flat), (6, flat), (1, slow), (1, improving)], 60
+    )
+    assert 0 < light < promising
+    assert light < min(frequent, heavy)
+    assert abs(frequent - heavy) <= 8
+    assert spent == 40  # the rest is kept for four races
+
+
+def test_with_too_little_time_the_heaviest_come_first(cpu, monkeypatch):
+    trials, _ = shared_out(cpu, monkeypatch, [(count, lambda _: 1.0) for count in (1, 50, 2, 90)], 4)
+    assert trials == [0, 8, 0, 8]
+
+
+def test_a_file_is_merged_tuned_and_summed(target, db, tmp_path):
+    (file := tmp_path / "layers.csv").write_text("m,n,k,count\n32,32,32,3\n16,48,8,\n32,32,32,2\n")
+    arguments = ("tune", "--from", file, "--target", target.kind, "--strategy", "evolutionary", "--db", db)
+    results = run_json(*arguments, "--trials", 4, "--trials-per-iter", 2, "--time", "5m")
+    assert [(each["workload"]["m"], each["count"], each["trials"]) for each in results] == [
+        (32, 5, 4),
+        (16, 1, 4),
+    ]
+    assert {each["best"]["strategy"] for each in results} == {"evolutionary"}
+
+    ours, vendor = (
+        sum(each["count"] * each[side]["seconds"] for each in results) for side in ("best", "baseline")
+    )
+    assert f" {vendor / ours:.2f}x; geometric mean" in run(*arguments, "--trials", 4).stdout
+
+
+def test_one_failing_workload_does_not_cost_the_others(cpu, db):
+    class FailsWhenWide(Planted):
+        def lower(self, workload, target, decisions, name):
+            return super().lower(workload, target, {"fault": int(workload.n > 8)}, name)
+
+    wide, narrow = Matmul(8, 9, 8), Matmul(8, 8, 8)
+    with metasched.Tuner(cpu, db) as tuner:
+        outcome = tuner.tune_many([wide, narrow, narrow], spaces=[FailsWhenWide(["none"])])
+    assert (outcome.counts, list(outcome.results)) == ({wide: 1, narrow: 2}, [narrow])
+    assert "wrong element" in outcome.failures[wide]
+    assert [each["best"] is None for each in outcome.to_json()] == [True, False]
