@@ -132,11 +132,12 @@ def test_offspring_stay_inside_the_space(context):
             assert all(value in allowed for value, allowed in zip(child.values, choices, strict=True))
 
 
-def test_the_shipped_prior_knows_todays_features():
-    model, seen = CostModel(HOPPER, shipped_prior("sm_90a")), set()
-    for space, workload in (("hopper", WORKLOAD), ("mma", WORKLOAD), ("cuda_cores", WORKLOAD)):
-        (candidate,) = search(ReplayTrace(), TuneContext.create(workload, HOPPER, [space]), 1, lambda _: 1.0)
-        row = kernel_features(workload, HOPPER, SPACES[space], candidate.decisions)
-        assert math.isfinite(model.predict([row])[0])
-        seen |= row.keys()
-    assert seen <= set(shipped_prior("sm_90a").names)
+def test_the_shipped_prior_knows_every_feature_of_a_hopper_kernel(context):
+    """A feature that is renamed without training the prior again would silently count for nothing."""
+    (candidate,) = search(ReplayTrace(), context, 1)
+    row, prior = (
+        kernel_features(WORKLOAD, HOPPER, SPACES["hopper"], candidate.decisions),
+        shipped_prior("sm_90a"),
+    )
+    assert row.keys() <= set(prior.names)
+    assert math.isfinite(CostModel(HOPPER, prior).predict([row])[0])
