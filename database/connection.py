@@ -35,9 +35,13 @@ def sqlite_file(url: sa.URL) -> Path | None:
     return Path(str(url.database)) if is_file else None
 
 
+def url_name(url: sa.URL) -> str:
+    return str(sqlite_file(url) or url.set(query={}).render_as_string(hide_password=True))
+
+
 class Connections:
     def __init__(self, url: sa.URL) -> None:
-        self.name = str(sqlite_file(url) or url.set(query={}).render_as_string(hide_password=True))
+        self.name = url_name(url)
         self._engine = self._create_engine(url)
         try:
             with self.reading() as connection:

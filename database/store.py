@@ -2,15 +2,16 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import sqlalchemy as sa
 
 from metasched.database import queries
-from metasched.database.connection import Connections, database_url, sqlite_file
+from metasched.database.connection import Connections, database_url, sqlite_file, url_name
 from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
 from metasched.database.subjects import Subject, conditions, find_subjects, insert_unless_present, subject_ids
 from metasched.errors import InputError, TargetError
@@ -44,6 +45,9 @@ class Database:
     of batch, m, n, k, dtype, out_dtype and layout.
     """
 
+    # By this process, to any database: a kernel that was looked up before may be out of date.
+    races_added: ClassVar[Counter[Matmul]] = Counter()
+
     def __init__(self, location: Location = None) -> None:
         self._connections = Connections(database_url(location or default_database()))
         self.name = self._connections.name  # without a password
@@ -53,6 +57,11 @@ class Database:
         """False for a SQLite file that opening would create."""
         file = sqlite_file(database_url(location or default_database()))
         return file is None or file.exists()
+
+    @staticmethod
+    def display_name(location: Location = None) -> str:
+        """Without a password."""
+        return url_name(database_url(location or default_database()))
 
     def __repr__(self) -> str:
         return f"Database({self.name!r})"
@@ -215,6 +224,7 @@ class Database:
                         **_vendor_columns(entry.vendor),
                     )
                 )
+        Database.races_added[workload] += 1
 
     def add_library_search(
         self, workload: Matmul, target: Target, library: str, search: LibrarySearch

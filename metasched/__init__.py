@@ -21,6 +21,7 @@ from metasched.workload import Matmul
 
 if TYPE_CHECKING:
     from metasched.database import Database
+    from metasched.dispatch import matmul, quiet, record
     from metasched.runtime.kernel import Kernel
     from metasched.shape_files import read_shapes
     from metasched.strategies import Evolutionary, ReplayTrace
@@ -52,7 +53,10 @@ __all__ = [
     "Tuner",
     "TuningError",
     "load",
+    "matmul",
+    "quiet",
     "read_shapes",
+    "record",
     "sample",
     "tune",
 ]
@@ -67,14 +71,17 @@ _LAZY = {
     "TuneResult": "tuning.results",
     "Tuner": "tuning.tuner",
     "load": "tuning.loading",
+    "matmul": "dispatch",
+    "quiet": "dispatch",
     "read_shapes": "shape_files",
+    "record": "dispatch",
     "sample": "tuning.sampling",
     "tune": "tuning.tuner",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("database", "spaces", "strategies"):
+    if name in ("database", "spaces", "strategies", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

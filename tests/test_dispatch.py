@@ -1,0 +1,166 @@
+"""`metasched.matmul`, and its PyTorch operator."""
+
+import logging
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracle import build, kernel_of
+from processes import run
+
+import metasched
+from metasched import Database, InputError, Kernel, Matmul
+from metasched.dispatch import selection
+from metasched.dispatch.views import Product, result_shape
+from metasched.runtime.arrays import NumpyArrays
+from metasched.shape_files import count_workloads
+
+
+def numbers(*shape, dtype=np.float32):
+    return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
+
+
+VIEWS = {
+    "plain": (numbers(6, 8), numbers(8, 10), Matmul(6, 10, 8)),
+    "transposed": (numbers(8, 6).T, numbers(10, 8).T, Matmul(6, 10, 8, layout="tt")),
+    "sliced": (
+        numbers(7, 12)[1:, 3:11],
+        numbers(20, 8)[::2].T,
+        Matmul(6, 10, 8, layout="nt", lda=12, ldb=16),
+    ),
+    "strided, reversed": (numbers(6, 16)[:, ::2], numbers(8, 10)[::-1], Matmul(6, 10, 8)),
+    "linear layer": (numbers(2, 3, 8), numbers(10, 8).T, Matmul(6, 10, 8, layout="nt")),
+    "shared b": (numbers(2, 5, 8)[:, :3], numbers(8, 10), Matmul(3, 10, 8, 2, stride_a=40, stride_b=0)),
+    "broadcast": (numbers(2, 1, 6, 8), numbers(3, 8, 10), Matmul(6, 10, 8, 6)),
+    "heads": (numbers(6, 2, 8).swapaxes(0, 1), numbers(2, 8, 10), Matmul(6, 10, 8, 2, lda=16, stride_a=8)),
+    "vector, matrix": (numbers(8), numbers(2, 8, 10), Matmul(1, 10, 8, 2, stride_a=0)),
+    "vectors": (numbers(8), numbers(8), Matmul(1, 1, 8)),
+}
+
+
+@pytest.mark.parametrize("case", VIEWS)
+def test_views_become_workloads(case, cpu):
+    a, b, workload = VIEWS[case]
+    product = Product.of(NumpyArrays(), a, b)
+    assert product.workload == workload
+    assert case == "broadcast" or (np.shares_memory(product.a, a) and np.shares_memory(product.b, b))
+    kernel = kernel_of(workload, cpu, build(workload, cpu, *metasched.sample(workload, cpu, 1)))
+    np.testing.assert_array_equal(
+        kernel(product.a, product.b).reshape(result_shape(a, b)), a @ b, strict=True
+    )
+
+
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_untuned_operands_of_every_kind(db):
+    with metasched.quiet():
+        for a, b in [
+            *(pair[:2] for pair in VIEWS.values()),
+            (numbers(0, 8), numbers(8, 3)),
+            (numbers(2, 0), numbers(0, 3)),
+            (numbers(2, 3, dtype=complex), numbers(3, 2, dtype=complex)),
+            (numbers(2, 3, dtype=np.float16), numbers(3, 2, dtype=np.float16)),
+        ]:
+            np.testing.assert_array_equal(metasched.matmul(a, b, db=db), a @ b, strict=True)
+        hundreds = np.full((2, 2), 100, np.int8)
+        assert metasched.matmul(Foreign(hundreds), Foreign(hundreds), db=db).tolist() == [[20000] * 2] * 2
+    assert not Database.exists(db)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        (numbers(2, 3), numbers(3, 2, dtype=np.float64), "convert one"),
+        (numbers(2, 3), numbers(2, 3), "cannot multiply"),
+        (np.float32(1), numbers(2, 3), "cannot multiply"),
+        (numbers(2, 2, 3), numbers(3, 3, 2), "do not broadcast"),
+    ],
+)
+def test_wrong_operands(a, b, message):
+    with pytest.raises(InputError, match=message):
+        metasched.matmul(a, b)
+
+
+def test_a_miss_warns_once_with_a_command_that_works(db, caplog):
+    a, b = numbers(5, 12)[:, :7], numbers(9, 7).T
+    with caplog.at_level(logging.WARNING, "metasched"), metasched.record(f"{db}.jsonl") as counts:
+        with metasched.quiet():
+            metasched.matmul(a, b, db=db)
+        assert not caplog.messages
+        for _ in range(2):
+            metasched.matmul(a, b, db=db)
+    (message,) = caplog.messages
+    workload = Matmul(5, 9, 7, layout="nt", lda=12)
+    assert count_workloads(metasched.read_shapes(f"{db}.jsonl")) == counts == {workload: 3}
+    assert run(*shlex.split(message.partition("run: metasched")[2]), "--trials", 1).returncode == 0
+    assert metasched.load(workload, "cpu", db).workload == workload
+
+
+def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch):
+    searches, calls, run_kernel = [], [], Kernel.__call__
+
+    def short_search(*arguments, **options):
+        searches.append(metasched.tune(*arguments, trials=1, **options))
+
+    monkeypatch.setattr(selection, "tune", short_search)
+    monkeypatch.setattr(Kernel, "__call__", lambda *arguments: calls.append(1) or run_kernel(*arguments))
+    a, b = numbers(11, 12), numbers(12, 13)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: metasched.matmul(a, b, db=db, autotune=True), range(4)))
+    monkeypatch.setattr(selection, "load", None)
+    results.append(metasched.matmul(a, b, db=db))
+    assert (len(searches), len(calls)) == (1, 5)
+    assert all((result == a @ b).all() for result in results)
+
+
+def test_a_failed_search_is_remembered(db, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise metasched.TuningError("nothing works")
+
+    monkeypatch.setattr(selection, "tune", fail)
+    for _ in range(2):
+        assert metasched.matmul(numbers(1, 17), numbers(17), db=db, autotune=True).shape == (1,)
+    assert caplog.text.count("nothing works") == 1
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((3, 4), (4, 5)),
+        ((2, 3, 4), (4, 5)),
+        ((4,), (2, 4, 5)),
+        ((2, 1, 3, 4), (3, 4, 2)),
+        ((3, 4), (4,)),
+        ((4,), (4,)),
+    ],
+)
+def test_gradients(shapes, db):
+    torch = pytest.importorskip("torch")
+    operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    with metasched.quiet():
+        assert torch.autograd.gradcheck(lambda a, b: metasched.matmul(a, b, db=db), operands)
+
+
+def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
+    torch = pytest.importorskip("torch")
+    from metasched.torch import TunedLinear, matmul, tune_linear_layers
+
+    linear = torch.nn.Linear(16, 16)
+    model = torch.nn.Sequential(linear, torch.nn.ReLU(), linear).to(target.kind)
+    x = torch.randn(2, 4, 16, device=target.kind)
+    expected, names = model(x), list(model.state_dict())
+    outcome = tune_linear_layers(model, [x], db, trials=1)
+    assert outcome.counts == {Matmul(8, 16, 16, layout="nt"): 2}
+    assert (type(linear), list(model.state_dict())) == (TunedLinear, names)
+    assert selection.tuned_kernel(*outcome.counts, "cpu" if target.kind == "cpu" else "cuda:0", db, False)
+
+    with metasched.quiet():
+        torch.testing.assert_close(model(x), expected)
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
+        torch.library.opcheck(matmul, (x.requires_grad_(), linear.weight.detach().T.requires_grad_(), db))
+    with pytest.raises(InputError, match="move one"):
+        metasched.matmul(x, numbers(16, 2))
