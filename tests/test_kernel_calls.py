@@ -71,6 +71,13 @@ def test_fp8_scales_are_optional_numbers(target):
     assert_close(workload, result, expected_result(workload, arrays))
 
 
+def test_every_fp8_value_is_read_exactly(target):
+    workload = Matmul(256, 1, 1, dtype="fp8", out_dtype="f32")
+    values = np.arange(256, dtype=np.uint8).view(workload.in_type.numpy)[:, None]
+    kernel = kernel_for(workload, target, "cpu_packed" if target.kind == "cpu" else "cuda_cores")
+    np.testing.assert_array_equal(kernel(values, np.ones((1, 1), values.dtype)), values.astype(np.float32))
+
+
 @pytest.mark.parametrize("epilogue", ["relu", "gelu", "silu", "gelu_tanh"])
 def test_nan_and_extremes_pass_through(epilogue, target):
     workload = Matmul(16, 16, 1, dtype="f32", out_dtype="bf16", epilogue=epilogue)

@@ -69,6 +69,8 @@ AWKWARD = [
     Matmul(8, 8, 8, batch=65536, dtype="f16"),
     Matmul(3, 5, 70001, dtype="bf16", layout="nt"),
     Matmul(70001, 3, 2, dtype="int8"),
+    Matmul(1, 16, 24, dtype="uint32", epilogue="scale(2,-1)", accumulate=True),
+    Matmul(5, 16, 1, dtype="int32", epilogue="scale(3,0)+relu+mul+relu"),
     Matmul(24, 24, 16, batch=4, dtype="f16", layout="nt", lda=64, stride_a=16, ldc=96, stride_c=24),
 ]
 

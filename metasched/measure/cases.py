@@ -71,7 +71,7 @@ def exact_case(workload: Matmul) -> Case:
     return Case("small-integer", 1, draws, _after_epilogue(workload, draws, 0.0, 2 * room))
 
 
-def random_case(workload: Matmul) -> Case:
+def random_case(workload: Matmul, tensor_cores: bool) -> Case:
     def draw(operand: Operand) -> Draw:
         dtype = operand.dtype
         if dtype.is_float:
@@ -84,9 +84,9 @@ def random_case(workload: Matmul) -> Case:
     largest = draws["a"].limit ** 2 * (2 * math.sqrt(k) + 1 if workload.in_type.signed else k)
     # K roundings of a sum of size sqrt(K) that cancel like a random walk.
     error = 4 * accumulator.epsilon * (k + 4)
-    if products.tensor_core_sm and accumulator.size == 4:
+    if tensor_cores and products.tensor_core_sm and accumulator.size == 4:
         error += accumulator.epsilon * k * largest / 4  # tensor cores truncate, which does not cancel
-    if products.product_digits:
+    if tensor_cores and products.product_digits:
         error += 2 * 2.0**-products.product_digits * largest
     if not accumulator.is_float:
         error = workload.epilogue_type.epsilon * largest

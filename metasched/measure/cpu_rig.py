@@ -85,7 +85,7 @@ class CpuRig:
 
     def __init__(self, workload: Matmul, target: Target) -> None:
         threadpool_limits(target.cores, user_api="blas")
-        self.cases = exact_case(workload), random_case(workload)
+        self.cases = exact_case(workload), random_case(workload, tensor_cores=False)
         self.method = f"back-to-back calls on warm caches, {target.cores} threads"
         self._fixtures = {
             case.name: _Fixture(workload, case, least_aligned=case is self.cases[0]) for case in self.cases

@@ -53,7 +53,7 @@ class GpuRig:
     def __init__(self, workload: Matmul, target: Target) -> None:
         call(driver.cuCtxSetCurrent, primary_context(target.index))
         self._workload, self._target = workload, target
-        self.cases = exact_case(workload), random_case(workload)
+        self.cases = exact_case(workload), random_case(workload, tensor_cores=True)
         self._memory = DeviceMemory()
         self._workspace = self._workspace_bytes = 0
         self._stream = int(call(driver.cuStreamCreate, 0))

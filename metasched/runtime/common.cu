@@ -23,6 +23,9 @@ template <bool first, class A, class B> struct Choice { using Type = B; };
 template <class A, class B> struct Choice<true, A, B> { using Type = A; };
 template <bool first, class A, class B> using Either = typename Choice<first, A, B>::Type;
 
+// Signed overflow is undefined, and our integers wrap.
+template <class T> using Wrapping = Either<is_integer<T>, uint32, T>;
+
 // The short floats convert through float.
 template <class T> constexpr bool is_short_float = !is_integer<T> && sizeof(T) < 4;
 

@@ -44,7 +44,8 @@ class _Code(str):
     """A C expression of type `T`, built with Python's operators."""
 
     def _join(self, sign: str, other: Any) -> "_Code":
-        return _Code(f"({self} {sign} {other if isinstance(other, str) else f'T({other!r})'})")
+        right = other if isinstance(other, str) else f"T({other!r})"
+        return _Code(f"T(Wrapping<T>({self}) {sign} Wrapping<T>({right}))")
 
     def __add__(self, other: Any) -> "_Code":
         return self._join("+", other)
@@ -56,7 +57,7 @@ class _Code(str):
         return self._join("*", other)
 
     def __rsub__(self, other: Any) -> "_Code":
-        return _Code(f"(T({other!r}) - {self})")
+        return _Code(f"T({other!r})") - self
 
     __radd__, __rmul__ = __add__, __mul__
 

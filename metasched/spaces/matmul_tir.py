@@ -17,7 +17,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from metasched.spaces.tir_math import TirMath, apply_epilogue
+from metasched.spaces.tir_math import TirMath, apply_epilogue, storage_type, widened
 from metasched.workload import Matmul, Operand
 
 # TVM will not move a block that reads what it writes, so C is read under a second name.
@@ -56,9 +56,9 @@ def matmul_module(workload: Matmul) -> Any:
             right = _temporary("right", (batch, k, n), wide)
             total = _temporary("total", (batch, m, n), wide)
             with _block("load_a", b=batch, i=m, k=k) as at:
-                T.buffer_store(left, element("a", *at).astype(wide), at)
+                T.buffer_store(left, widened(element("a", *at), workload.in_type), at)
             with _block("load_b", b=batch, k=k, j=n) as at:
-                T.buffer_store(right, element("b", *at).astype(wide), at)
+                T.buffer_store(right, widened(element("b", *at), workload.in_type), at)
             with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
                 with T.init():
                     T.buffer_store(total, tirx.const(0, wide), [b, i, j])
@@ -77,7 +77,7 @@ def matmul_module(workload: Matmul) -> Any:
 def _parameter(name: str, operand: Operand, index: str) -> Any:
     # TVM assumes 64-byte alignment unless told otherwise, and users' arrays rarely have it.
     shape = (tirx.IntImm(index, operand.span),)
-    return T.arg(name, T.buffer(shape, operand.dtype.name, align=operand.dtype.size, layout=None))
+    return T.arg(name, T.buffer(shape, storage_type(operand.dtype), align=operand.dtype.size, layout=None))
 
 
 def _temporary(name: str, shape: tuple[Any, ...], dtype: str) -> Any:

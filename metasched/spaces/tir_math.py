@@ -1,11 +1,29 @@
 """The epilogue's functions as TIR expressions."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm import tirx
 
 from metasched.workload import DType, Matmul
+
+
+def storage_type(dtype: DType) -> str:
+    """TVM misreads subnormal fp8 numbers, so they are loaded as bytes and decoded by `widened`."""
+    return "uint8" if dtype.name == "float8_e4m3fn" else dtype.name
+
+
+def widened(element: Any, dtype: DType) -> Any:
+    """An element of `storage_type(dtype)` in the accumulator's type."""
+    if storage_type(dtype) == dtype.name:
+        return element.astype(dtype.accumulator.name)
+    bits = element.astype("int32")
+    size = bits & 0x7F
+    # Four bits of exponent with a bias of 7, and three of fraction; all ones is NaN.
+    normal = tirx.reinterpret("float32", tirx.Select(size == 0x7F, 0x7FC00000, (size << 20) + (120 << 23)))
+    magnitude = tirx.Select(size < 8, size.astype("float32") * tirx.const(2**-9, "float32"), normal)
+    return tirx.Select(bits < 0x80, magnitude, -magnitude)
 
 
 class TirMath:
@@ -58,17 +76,28 @@ class _Typed:
             other %= 2**32
         return self.functions.constant(other)
 
+    def _combine(self, operation: Callable[[Any, Any], Any], other: Any) -> "_Typed":
+        pair, dtype = (self.expression, self._plain(other)), self.functions.dtype
+        if dtype.startswith("float"):
+            return _Typed(operation(*pair), self.functions)
+        # The compilers assume that integers never overflow, unsigned ones included. In 64 bits these do not.
+        exact = operation(*(tirx.reinterpret("int32", value).astype("int64") for value in pair))
+        return _Typed(
+            tirx.reinterpret(dtype, (exact & tirx.const(0xFFFFFFFF, "int64")).astype("uint32")),
+            self.functions,
+        )
+
     def __add__(self, other: Any) -> "_Typed":
-        return _Typed(self.expression + self._plain(other), self.functions)
+        return self._combine(operator.add, other)
 
     def __sub__(self, other: Any) -> "_Typed":
-        return _Typed(self.expression - self._plain(other), self.functions)
+        return self._combine(operator.sub, other)
 
     def __mul__(self, other: Any) -> "_Typed":
-        return _Typed(self.expression * self._plain(other), self.functions)
+        return self._combine(operator.mul, other)
 
     def __rsub__(self, other: Any) -> "_Typed":
-        return _Typed(self._plain(other) - self.expression, self.functions)
+        return self._combine(lambda own, given: given - own, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
