@@ -32,7 +32,7 @@ from metasched.records import (
 )
 from metasched.target import Target
 from metasched.version import tool_versions
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 Location = str | os.PathLike[str] | None
 
@@ -46,7 +46,7 @@ class Database:
     """
 
     # By this process, to any database: a kernel that was looked up before may be out of date.
-    races_added: ClassVar[Counter[Matmul]] = Counter()
+    races_added: ClassVar[Counter[Workload]] = Counter()
 
     def __init__(self, location: Location = None) -> None:
         self._connections = Connections(database_url(location or default_database()))
@@ -77,13 +77,13 @@ class Database:
 
     @contextmanager
     def _matching(
-        self, workload: Matmul | None, target: str | Target | None, **filters: Any
+        self, workload: Workload | None, target: str | Target | None, **filters: Any
     ) -> Iterator[tuple[sa.Connection, list[Subject]]]:
         where = conditions(workload, target, filters)
         with self._connections.reading() as connection:
             yield connection, find_subjects(connection, where)
 
-    def best(self, workload: Matmul, target: str | Target = "auto") -> Record | None:
+    def best(self, workload: Workload, target: str | Target = "auto") -> Record | None:
         """The best generated kernel, or None. Here `cpu` and `cuda` mean the local one, if any."""
         if target in ("cpu", "cuda"):
             with suppress(TargetError):
@@ -94,7 +94,7 @@ class Database:
         return found[0] if found else None
 
     def best_records(
-        self, workload: Matmul | None = None, target: str | Target | None = None, **filters: Any
+        self, workload: Workload | None = None, target: str | Target | None = None, **filters: Any
     ) -> list[Record]:
         """One for each workload and target that has a working kernel."""
         with self._matching(workload, target, **filters) as (connection, subjects):
@@ -102,7 +102,7 @@ class Database:
 
     def trials(
         self,
-        workload: Matmul | None = None,
+        workload: Workload | None = None,
         target: str | Target | None = None,
         *,
         status: str | None = None,
@@ -136,7 +136,7 @@ class Database:
         return [queries.record_of(row, subjects[row.workload_id, row.target_id]) for row in rows]
 
     def stats(
-        self, workload: Matmul | None = None, target: str | Target | None = None, **filters: Any
+        self, workload: Workload | None = None, target: str | Target | None = None, **filters: Any
     ) -> list[Summary]:
         summaries = []
         with self._matching(workload, target, **filters) as (connection, subjects):
@@ -147,22 +147,22 @@ class Database:
                 summaries.append(Summary(subject.workload, subject.target, by_status, raced or 0))
         return summaries
 
-    def fastest_trials(self, workload: Matmul, target: Target, count: int) -> list[Record]:
+    def fastest_trials(self, workload: Workload, target: Target, count: int) -> list[Record]:
         with self._matching(workload, target) as (connection, subjects):
             return queries.fastest_trials(connection, subjects[0], count) if subjects else []
 
-    def kernel_keys(self, workload: Matmul, target: Target) -> set[str]:
+    def kernel_keys(self, workload: Workload, target: Target) -> set[str]:
         """One for every stored trial."""
         with self._matching(workload, target) as (connection, subjects):
             if not subjects:
                 return set()
             return set(connection.scalars(sa.select(trials.c.kernel_key).where(subjects[0].owns(trials))))
 
-    def latest_race(self, workload: Matmul, target: Target) -> Race | None:
+    def latest_race(self, workload: Workload, target: Target) -> Race | None:
         with self._matching(workload, target) as (connection, subjects):
             return queries.latest_race(connection, subjects[0]) if subjects else None
 
-    def library_search(self, workload: Matmul, target: Target, library: str) -> LibrarySearch | None:
+    def library_search(self, workload: Workload, target: Target, library: str) -> LibrarySearch | None:
         with self._matching(workload, target) as (connection, subjects):
             if not subjects:
                 return None
@@ -175,7 +175,7 @@ class Database:
 
     def add_trial(
         self,
-        workload: Matmul,
+        workload: Workload,
         target: Target,
         space: str,
         decisions: Decisions,
@@ -200,7 +200,7 @@ class Database:
         with self._connections.writing() as connection:
             connection.execute(trials.update().where(trials.c.id == trial_id).values(_outcome(failure)))
 
-    def add_race(self, workload: Matmul, target: Target, race: Race) -> None:
+    def add_race(self, workload: Workload, target: Target, race: Race) -> None:
         with self._connections.writing() as connection:
             row = {
                 "trials": race.trials,
@@ -227,7 +227,7 @@ class Database:
         Database.races_added[workload] += 1
 
     def add_library_search(
-        self, workload: Matmul, target: Target, library: str, search: LibrarySearch
+        self, workload: Workload, target: Target, library: str, search: LibrarySearch
     ) -> None:
         with self._connections.writing() as connection:
             row = {"library": library, "tried": search.tried, "created_at": datetime.now(UTC)}

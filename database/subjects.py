@@ -14,7 +14,7 @@ from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.records import digest
 from metasched.target import Target
-from metasched.workload import LAYOUTS, Matmul, dtype_of
+from metasched.workload import KINDS, LAYOUTS, Workload, dtype_of, workload_from_description
 
 _SIZES = ("batch", "m", "n", "k")
 _COLUMNS = (*_SIZES, "dtype", "out_dtype", "layout")
@@ -26,14 +26,14 @@ class Subject:
 
     workload_id: int
     target_id: int
-    workload: Matmul
+    workload: Workload
     target: Target
 
     def owns(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return sa.and_(table.c.workload_id == self.workload_id, table.c.target_id == self.target_id)
 
 
-def workload_key(workload: Matmul) -> str:
+def workload_key(workload: Workload) -> str:
     return digest(workload.describe(defaults=False))
 
 
@@ -52,10 +52,10 @@ def _row_id(connection: sa.Connection, table: sa.Table, key: str, values: Mappin
     return found or int(connection.execute(find).scalar_one())
 
 
-def subject_ids(connection: sa.Connection, workload: Matmul, target: Target) -> dict[str, int]:
+def subject_ids(connection: sa.Connection, workload: Workload, target: Target) -> dict[str, int]:
     """Creates the two rows if they are new."""
     description = workload.describe()
-    copies = {name: description[name] for name in ("kind", *_COLUMNS)}
+    copies = {name: description.get(name) for name in ("kind", *_COLUMNS)}
     workload_row = {"description": workload.describe(defaults=False), **copies}
     target_row = {"description": target.describe(), **target.identity()}
     return {
@@ -65,12 +65,12 @@ def subject_ids(connection: sa.Connection, workload: Matmul, target: Target) -> 
 
 
 def conditions(
-    workload: Matmul | None, target: str | Target | None, filters: Mapping[str, Any]
+    workload: Workload | None, target: str | Target | None, filters: Mapping[str, Any]
 ) -> list[sa.ColumnElement[bool]]:
     """On the `workloads` and `targets` tables. A filter that is None does not apply."""
-    found = [workloads.c.kind == "matmul"]
+    found: list[sa.ColumnElement[bool]] = [workloads.c.kind.in_(KINDS)]
     if workload is not None:
-        if not isinstance(workload, Matmul):
+        if not isinstance(workload, Workload):
             raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
         found.append(workloads.c.key == workload_key(workload))
     if target is not None:
@@ -123,6 +123,6 @@ def find_subjects(connection: sa.Connection, where: list[sa.ColumnElement[bool]]
         .order_by(workloads.c.id, targets.c.id)
     )
     return [
-        Subject(workload_id, target_id, Matmul.from_description(workload), Target.from_description(target))
+        Subject(workload_id, target_id, workload_from_description(workload), Target.from_description(target))
         for workload_id, target_id, workload, target in connection.execute(query)
     ]

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 Decisions = Mapping[str, int]
 
@@ -50,7 +50,7 @@ class Record:
     """
 
     id: int
-    workload: Matmul
+    workload: Workload
     target: Target
     space: str
     decisions: Decisions
@@ -168,7 +168,7 @@ class LibrarySearch:
 class Summary:
     """The trials of one workload and target, counted."""
 
-    workload: Matmul
+    workload: Workload
     target: Target
     by_status: Mapping[str, int]
     races: int

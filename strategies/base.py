@@ -11,7 +11,7 @@ from metasched.integers import whole_number
 from metasched.records import Decisions, Measurement, kernel_key
 from metasched.spaces import DesignSpace, Space, matmul_module, select_spaces, trace_spaces
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Matmul, Workload
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,15 @@ class TuneContext:
     @classmethod
     def create(
         cls,
-        workload: Matmul,
+        workload: Workload,
         target: Target,
         spaces: Iterable[str | Space] | None = None,
         threads: int = 1,
         seed: int = 0,
     ) -> Self:
         """With every space that applies, unless some are named, and their hardware rules as postprocessor."""
+        if not isinstance(workload, Matmul):
+            raise InputError(f"no design space covers {workload}")
         chosen = select_spaces(spaces)
         if not (designs := trace_spaces(chosen, workload, target)):
             names = ", ".join(space.name for space in chosen)

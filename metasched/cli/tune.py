@@ -16,7 +16,7 @@ from metasched.errors import TuningError
 from metasched.hardware import resolve_target
 from metasched.shape_files import count_workloads
 from metasched.tuning.options import SearchOptions
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.tuning.results import ManyResults, TuneResult
@@ -110,7 +110,7 @@ def tune(
 
 
 def _print_totals(outcome: "ManyResults") -> None:
-    def row(workload: Matmul, count: int) -> list[object]:
+    def row(workload: Workload, count: int) -> list[object]:
         if (result := outcome.results.get(workload)) is None:
             return [
                 workload,

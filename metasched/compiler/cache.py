@@ -13,7 +13,7 @@ from metasched.records import Decisions, digest
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.version import tool_versions
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 MAX_CACHE_BYTES = 1 << 30
 
@@ -28,7 +28,7 @@ def _generator_fingerprint() -> str:
     return fingerprint.hexdigest()
 
 
-def kernel_cache_key(workload: Matmul, target: Target, space: str, decisions: Decisions) -> str:
+def kernel_cache_key(workload: Workload, target: Target, space: str, decisions: Decisions) -> str:
     kernel = [workload.describe(), target.describe(), space, dict(decisions)]
     return digest([*kernel, tool_versions(), _generator_fingerprint()])
 

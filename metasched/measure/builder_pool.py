@@ -10,7 +10,7 @@ from metasched.measure.worker import Worker
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
@@ -36,13 +36,13 @@ class BuilderPool:
             worker.start()
 
     def submit(
-        self, workload: Matmul, target: Target, space: "str | Space", decisions: Decisions
+        self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
     ) -> Future[Artifact]:
         """The future raises `BuildError` if the kernel is at fault, and `TuningError` if the machine is."""
         return self._threads.submit(self._build, workload, target, space, decisions)
 
     def _build(
-        self, workload: Matmul, target: Target, space: "str | Space", decisions: Decisions
+        self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
     ) -> Artifact:
         # The key covers the code of our own spaces only, so a user's space is never cached.
         key = kernel_cache_key(workload, target, space, decisions) if isinstance(space, str) else None

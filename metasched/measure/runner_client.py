@@ -8,7 +8,7 @@ from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 # Far below any sensible kernel, for the default time-out.
 _SLOWEST_FLOPS = {"cpu": 2e9, "cuda": 2e11}
@@ -21,12 +21,12 @@ class RunnerClient:
     def __init__(self, target: Target, timeout: float | None = None) -> None:
         self._target, self._timeout = target, timeout
         self._worker = Worker("metasched.measure.runner:Runner", target, environment=_ENVIRONMENT)
-        self._prepared: Matmul | None = None
+        self._prepared: Workload | None = None
 
     def warm_up(self) -> None:
         self._worker.start()
 
-    def prepare(self, workload: Matmul, afresh: bool = False) -> None:
+    def prepare(self, workload: Workload, afresh: bool = False) -> None:
         """Sets up operands and references, unless they are there. That drops the contenders entered."""
         if afresh or workload != self._prepared or not self._worker.running:
             self._prepared = None
@@ -42,14 +42,14 @@ class RunnerClient:
         """Whether the contenders entered since `prepare` are still there."""
         return self._prepared is not None and self._worker.running
 
-    def screen(self, workload: Matmul, source: Artifact | VendorCall) -> Measurement:
+    def screen(self, workload: Workload, source: Artifact | VendorCall) -> Measurement:
         return self._measure(workload, source, "screen")
 
-    def enter(self, workload: Matmul, key: Hashable, source: Artifact | VendorCall) -> Measurement:
+    def enter(self, workload: Workload, key: Hashable, source: Artifact | VendorCall) -> Measurement:
         return self._measure(workload, source, "enter", key)
 
     def race(
-        self, workload: Matmul, keys: Sequence[Hashable], seconds: float, cold: bool
+        self, workload: Workload, keys: Sequence[Hashable], seconds: float, cold: bool
     ) -> tuple[list[RaceEntry], str]:
         timeout = seconds + 2 * len(keys) * self._trial_timeout(workload)
         try:
@@ -59,11 +59,11 @@ class RunnerClient:
             raise TuningError(f"the finalists of {workload} could not be re-timed: {error}") from error
         return entries, method
 
-    def _trial_timeout(self, workload: Matmul) -> float:
+    def _trial_timeout(self, workload: Workload) -> float:
         calls, rate = 6, _SLOWEST_FLOPS[self._target.kind]
         return self._timeout or round(10 + calls * (workload.flops + 8 * workload.bytes_moved) / rate)
 
-    def _measure(self, workload: Matmul, source: Artifact | VendorCall, *request: Any) -> Measurement:
+    def _measure(self, workload: Workload, source: Artifact | VendorCall, *request: Any) -> Measurement:
         self.prepare(workload)
         timeout = self._trial_timeout(workload) + _LIBRARY_LOAD_SECONDS * isinstance(source, VendorCall)
         try:

@@ -7,7 +7,7 @@ from metasched.integers import round_up
 from metasched.records import Role, VendorCall
 from metasched.target import Target
 from metasched.version import tool_versions
-from metasched.workload import Matmul
+from metasched.workload import Matmul, Workload
 from metasched.workload.epilogue import parse_steps
 
 # Leading steps that cuBLASLt can fuse, longest first, with their cublasLtEpilogue_t. Its GELU is the tanh
@@ -45,8 +45,10 @@ def lt_epilogue(workload: Matmul, fused: bool) -> tuple[int, int]:
     return next((code, len(steps)) for steps, code in _LT_EPILOGUES.items() if names[: len(steps)] == steps)
 
 
-def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
+def default_calls(workload: Workload, target: Target) -> list[VendorCall]:
     """What a user gets without tuning. The fastest that works is the baseline."""
+    if not isinstance(workload, Matmul):
+        return []
     if target.kind == "cpu":
         practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS
         return [VendorCall("NumPy", Role.DEFAULT)] if practical else []

@@ -15,7 +15,7 @@ from metasched.records import Decisions, kernel_key
 from metasched.runtime.artifact import TensorMap
 from metasched.spaces.matmul_tir import matmul_module
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Matmul, Workload
 
 _ANNOTATION_PREFIX = "metasched."
 
@@ -151,8 +151,10 @@ def trace_to_json(trace: Any) -> str:
     return json.dumps(trace.as_json(), default=lambda constant: constant.value, separators=(",", ":"))
 
 
-def trace_as_python(workload: Matmul, trace_json: str) -> str:
+def trace_as_python(workload: Workload, trace_json: str) -> str:
     """A stored trace as schedule calls, for reading. TVM interprets the JSON; no Python runs."""
+    if not isinstance(workload, Matmul):
+        return trace_json
     sch = s_tir.Schedule(matmul_module(workload), error_render_level="none")
     s_tir.Trace.apply_json_to_schedule(json.loads(trace_json), sch)
     return "\n".join(sch.trace.as_python())

@@ -39,6 +39,7 @@ class Figures:
 
 def figures_of(result: TuneResult, group: str, roofline: Roofline | None) -> Figures:
     race, workload = result.race, result.workload
+    assert isinstance(workload, Matmul)
     ours = race.fastest(Role.GENERATED) if race else None
     if race is None or ours is None:
         raise TuningError(f"no kernel for {workload} could be re-timed")

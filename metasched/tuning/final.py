@@ -10,6 +10,7 @@ from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import algorithm_calls, default_calls, is_ragged, library_version, padded
 from metasched.tuning.workbench import Workbench
 from metasched.version import tool_versions
+from metasched.workload import Matmul
 
 # Screening is noisy, and ranks kernels on a cool chip. So all that come close run a heat, and its winners
 # the final.
@@ -91,8 +92,8 @@ def _fastest_first(bench: Workbench, keys: list[Hashable]) -> list[RaceEntry]:
 def _vendor_calls(bench: Workbench, library: str) -> list[VendorCall]:
     workload, target = bench.workload, bench.target
     calls = default_calls(workload, target)
-    if target.kind == "cuda":
-        if best := _library_search(bench, library).best:
+    if target.kind == "cuda" and isinstance(workload, Matmul):
+        if best := _library_search(bench, workload, library).best:
             calls.append(best)
         if is_ragged(workload):
             calls += [
@@ -102,9 +103,9 @@ def _vendor_calls(bench: Workbench, library: str) -> list[VendorCall]:
     return calls
 
 
-def _library_search(bench: Workbench, library: str) -> LibrarySearch:
+def _library_search(bench: Workbench, workload: Matmul, library: str) -> LibrarySearch:
     """Once for a workload, target and library version; that nothing works is remembered too."""
-    workload, target, database = bench.workload, bench.target, bench.database
+    target, database = bench.target, bench.database
     if (search := database.library_search(workload, target, library)) is None:
         working = _enter(bench, {call.name: call for call in algorithm_calls(workload)})
         search = LibrarySearch(_fastest_first(bench, working)[0].vendor if working else None, len(working))

@@ -14,11 +14,9 @@ from metasched.tuning.results import Progress, StopReason, TuneResult
 from metasched.tuning.workbench import Workbench
 
 if TYPE_CHECKING:
-    from metasched.strategies import Observation, TuneContext
+    from metasched.strategies import TuneContext
     from metasched.tuning.search import Search
 
-# A cost model learns from this many of the most similar workloads, which bounds its time to train.
-_WORKLOADS_TO_LEARN_FROM = 12
 log = logging.getLogger("metasched")
 
 
@@ -43,6 +41,7 @@ class Job:
         bench.runner.warm_up()
         bench.builders.warm_up(trials - self.trials)
         from metasched.strategies import TuneContext
+        from metasched.tuning.history import history
         from metasched.tuning.search import Search
 
         if self._context is None or self.search is None:
@@ -51,26 +50,11 @@ class Job:
             )
             self.search = Search(bench, self._report)
         strategy = choose_strategy(options.strategy)
-        strategy.initialize(replace(self._context, history=self._history() if strategy.learns else ()))
+        strategy.initialize(replace(self._context, history=history(bench) if strategy.learns else ()))
         self.stopped_by = self.search.run(
             strategy, trials, options.trials_per_iter or strategy.trials_per_iter, deadline
         )
         self.elapsed += monotonic() - start
-
-    def _history(self) -> "list[Observation]":
-        from metasched.spaces import SPACES
-        from metasched.strategies import Observation
-
-        bench, spaces = self.bench, {**SPACES, **self.bench.own_spaces}
-        stored = sorted(
-            (each.workload for each in bench.database.stats(target=bench.target)), key=bench.workload.distance
-        )
-        return [
-            Observation(workload, spaces[record.space], record.decisions, record.seconds)
-            for workload in stored[:_WORKLOADS_TO_LEARN_FROM]
-            for record in bench.database.trials(workload, bench.target)
-            if record.space in spaces
-        ]
 
     def finish(self, race_again: bool = False) -> TuneResult:
         start, total = monotonic(), self.trials

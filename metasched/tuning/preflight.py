@@ -5,7 +5,7 @@ from metasched.errors import BuildError, InputError, TargetError, TuningError
 from metasched.hardware import host_cpu, host_memory_bytes, local_gpu
 from metasched.target import Target
 from metasched.version import tool_versions
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 SUPPORTED_TVM_FFI = "0.1.14"
 
@@ -32,8 +32,8 @@ def check_toolchain(target: Target) -> None:
         check_cuda_compiler()
 
 
-def check_workload(workload: Matmul, target: Target) -> None:
-    if not isinstance(workload, Matmul):
+def check_workload(workload: Workload, target: Target) -> None:
+    if not isinstance(workload, Workload):
         raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
     if target.kind == "cuda":
         from metasched.runtime.cuda_driver import gpu_memory_bytes
@@ -41,18 +41,8 @@ def check_workload(workload: Matmul, target: Target) -> None:
         available = gpu_memory_bytes(target.index)
     else:
         available = host_memory_bytes()
-    if (needed := _bytes_to_check(workload, target)) > available:
+    if (needed := workload.bytes_to_check(target.kind == "cuda")) > available:
         raise InputError(
             f"tuning {workload} takes {needed / 2**30:.1f} GiB for operands and references, "
             f"and the device has {available / 2**30:.1f} GiB; use a smaller shape"
         )
-
-
-def _bytes_to_check(workload: Matmul, target: Target) -> int:
-    """Two cases of operands with their references; the CPU's are computed through float64 copies."""
-    stored = 2 * sum(operand.span_bytes for operand in workload.operands.values())
-    outputs = workload.batch * workload.m * workload.n
-    if target.kind == "cuda":
-        return stored - workload.operands["c"].span_bytes + 2 * outputs * workload.epilogue_type.size
-    inputs = workload.batch * workload.k * (workload.m + workload.n)
-    return stored + outputs * (4 * workload.out_type.size + 32) + 16 * inputs

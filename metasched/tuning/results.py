@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from metasched.records import Baseline, Race, Record
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 Phase = Literal["sampling", "measuring", "racing"]
 StopReason = Literal["trials", "time", "exhausted", "converged"]
@@ -16,7 +16,7 @@ StopReason = Literal["trials", "time", "exhausted", "converged"]
 class Progress:
     """`trial` is set when one has just been committed. Times are screening times."""
 
-    workload: Matmul
+    workload: Workload
     phase: Phase
     trials: int
     failures: int
@@ -27,7 +27,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class TuneResult:
-    workload: Matmul
+    workload: Workload
     target: Target
     best: Record  # always a generated kernel
     race: Race | None
@@ -69,9 +69,9 @@ class TuneResult:
 class ManyResults:
     """A workload with neither a result nor a failure was not reached before the time was up."""
 
-    counts: Mapping[Matmul, int]
-    results: Mapping[Matmul, TuneResult]
-    failures: Mapping[Matmul, str]
+    counts: Mapping[Workload, int]
+    results: Mapping[Workload, TuneResult]
+    failures: Mapping[Workload, str]
     elapsed: float
 
     def totals(self) -> tuple[float, float]:
@@ -84,7 +84,7 @@ class ManyResults:
         return sum(ours for ours, _ in pairs), sum(vendor for _, vendor in pairs)
 
     def to_json(self) -> list[dict[str, Any]]:
-        def untuned(workload: Matmul) -> dict[str, Any]:
+        def untuned(workload: Workload) -> dict[str, Any]:
             reason = self.failures.get(workload, "the time was up before its turn")
             return {
                 "workload": workload.describe(),

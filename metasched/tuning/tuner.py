@@ -21,7 +21,7 @@ from metasched.tuning.preflight import check_toolchain, check_workload
 from metasched.tuning.results import ManyResults, Progress, TuneResult
 from metasched.tuning.scheduler import share_budget
 from metasched.tuning.workbench import Workbench
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.strategies import SearchStrategy
@@ -60,7 +60,7 @@ class Tuner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _job(self, workload: Matmul, options: SearchOptions, progress: Report | None) -> Job:
+    def _job(self, workload: Workload, options: SearchOptions, progress: Report | None) -> Job:
         check_workload(workload, self.target)
         bench = Workbench(
             workload, self.target, self.database, self._builders, self._runner, options.own_spaces
@@ -69,7 +69,7 @@ class Tuner:
 
     def tune(
         self,
-        workload: Matmul,
+        workload: Workload,
         strategy: "str | SearchStrategy | None" = None,
         trials: int | None = None,
         seed: int = 0,
@@ -86,7 +86,7 @@ class Tuner:
 
     def tune_many(
         self,
-        workloads: Mapping[Matmul, int] | Iterable[Matmul],
+        workloads: Mapping[Workload, int] | Iterable[Workload],
         *,
         progress: Report | None = None,
         **settings: Any,
@@ -111,7 +111,7 @@ class Tuner:
 
 
 def tune(
-    workload: Matmul,
+    workload: Workload,
     target: str | Target = "auto",
     strategy: "str | SearchStrategy | None" = None,
     trials: int | None = None,

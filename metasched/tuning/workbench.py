@@ -11,7 +11,7 @@ from metasched.measure.runner_client import RunnerClient
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Workbench:
-    workload: Matmul
+    workload: Workload
     target: Target
     database: Database
     builders: BuilderPool

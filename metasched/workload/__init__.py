@@ -1,8 +1,22 @@
 """What to compute: plain value types that need neither TVM nor NumPy."""
 
+from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, DType, dtype_of
 from metasched.workload.epilogue import Step
+from metasched.workload.kinds import KINDS, workload_from_description
 from metasched.workload.matmul import LAYOUTS, Matmul, parse_shape
 from metasched.workload.operand import Operand
 
-__all__ = ["DTYPES", "LAYOUTS", "DType", "Matmul", "Operand", "Step", "dtype_of", "parse_shape"]
+__all__ = [
+    "DTYPES",
+    "KINDS",
+    "LAYOUTS",
+    "DType",
+    "Matmul",
+    "Operand",
+    "Step",
+    "Workload",
+    "dtype_of",
+    "parse_shape",
+    "workload_from_description",
+]

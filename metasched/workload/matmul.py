@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
+from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
 from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
 from metasched.workload.operand import Operand
@@ -21,7 +22,7 @@ MAX_OPERAND_BYTES = 2**40 - 1
 
 
 @dataclass(frozen=True, repr=False)
-class Matmul:
+class Matmul(Workload):
     """`C[M,N] = epilogue(A[M,K] @ B[K,N])`, row-major, or `C += ...` with `accumulate`.
 
     `layout` has a letter for A, then B; `t` means stored transposed. `lda`, `ldb` and `ldc` are the
@@ -179,7 +180,6 @@ class Matmul:
 
     @property
     def bytes_moved(self) -> int:
-        """The least memory traffic: each input read once, the output written once."""
         reread = self.operands["c"].data_bytes if self.accumulate else 0
         return sum(operand.data_bytes for operand in self.operands.values()) + reread
 
@@ -193,8 +193,19 @@ class Matmul:
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
         return "_".join(words + ["strided"] * bool(self._given_strides()))
 
-    def distance(self, other: "Matmul") -> float:
-        """How little tuning one says of the other: doublings of the sizes, and differences in kind."""
+    def bytes_to_check(self, on_gpu: bool) -> int:
+        """Two cases of operands with their references; the CPU's are computed through float64 copies."""
+        stored = 2 * sum(operand.span_bytes for operand in self.operands.values())
+        outputs = self.batch * self.m * self.n
+        if on_gpu:
+            return stored - self.operands["c"].span_bytes + 2 * outputs * self.epilogue_type.size
+        inputs = self.batch * self.k * (self.m + self.n)
+        return stored + outputs * (4 * self.out_type.size + 32) + 16 * inputs
+
+    def distance(self, other: Workload) -> float:
+        """Doublings of the sizes, and differences in kind."""
+        if not isinstance(other, Matmul):
+            return math.inf
         sizes = sum(
             abs(math.log2(getattr(self, name) / getattr(other, name))) for name in ("m", "n", "k", "batch")
         )
