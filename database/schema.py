@@ -17,7 +17,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "metasched_version"
 
 # Named constraints, because a migration cannot alter nameless ones in SQLite.
@@ -121,4 +121,44 @@ library_searches = Table(
     Column("vendor_options", JSON(none_as_null=True)),
     Column("created_at", DateTime(timezone=True), nullable=False),
     UniqueConstraint("workload_id", "target_id", "library"),
+)
+
+# Leases and sightings are in seconds of the database's own clock, because servers' clocks differ.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    # The request's hash for as long as an equal request may join the job.
+    Column("open_key", String(64), unique=True),
+    Column("target", Text, nullable=False),
+    Column("request", JSON, nullable=False),
+    Column("state", String(16), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("cancelling", Boolean, nullable=False),
+    Column("device", JSON(none_as_null=True)),
+    Column("lease", String(32)),
+    Column("lease_expires", Double),
+    Column("attempts", Integer, nullable=False),
+    Column("fruitless_attempts", Integer, nullable=False),
+    Column("elapsed", Double, nullable=False),
+    Column("progress", JSON(none_as_null=True)),
+    Column("results", JSON(none_as_null=True)),
+    Column("error", Text),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("started_at", DateTime(timezone=True)),
+    Column("finished_at", DateTime(timezone=True)),
+    Index("ix_jobs_state", "state", "id"),
+)
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", String(64), nullable=False, unique=True),
+    Column("machine", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("name", String(32), nullable=False),
+    Column("description", JSON, nullable=False),
+    Column("job_id", ForeignKey("jobs.id")),
+    Column("seen", Double, nullable=False),
 )
