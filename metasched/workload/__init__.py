@@ -3,7 +3,8 @@
 from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, DType, dtype_of
 from metasched.workload.epilogue import Step
-from metasched.workload.kinds import KINDS, workload_from_description
+from metasched.workload.function import Function
+from metasched.workload.kinds import KINDS, as_workload, workload_from_description
 from metasched.workload.matmul import LAYOUTS, Matmul, parse_shape
 from metasched.workload.operand import Operand
 
@@ -12,10 +13,12 @@ __all__ = [
     "KINDS",
     "LAYOUTS",
     "DType",
+    "Function",
     "Matmul",
     "Operand",
     "Step",
     "Workload",
+    "as_workload",
     "dtype_of",
     "parse_shape",
     "workload_from_description",

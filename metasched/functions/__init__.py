@@ -1,0 +1,1 @@
+"""TIR functions as workloads: how they are read, checked, timed and called."""

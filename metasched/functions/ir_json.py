@@ -1,0 +1,70 @@
+"""TVM's IR as a JSON graph, in which nodes name their children by index."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+Node = dict[str, Any]
+
+_LISTS = ("ffi.Array", "ffi.Map", "ffi.List", "ffi.Dict")
+_PLAIN_FIELDS = ("int", "bool", "float", "DataType")
+
+
+@functools.cache
+def _child_fields(type_key: str) -> frozenset[str]:
+    """A field that is a number holds it; any other holds an index, which looks the same."""
+    names, info = set(), tvm_ffi.core._lookup_or_register_type_info_from_type_key(type_key)
+    while info is not None:
+        schemas = {field.name: json.loads(field.metadata["type_schema"]) for field in info.fields or ()}
+        names |= {name for name, schema in schemas.items() if schema["type"] not in _PLAIN_FIELDS}
+        info = info.parent_type_info
+    return frozenset(names)
+
+
+def canonical_json(value: Any) -> str:
+    """The same text wherever the IR was written, and whichever of its equal parts are one object."""
+    graph = json.loads(tvm.ir.save_json(value))
+    old = graph["nodes"]
+    new: list[Node] = [{"type": "None"}]
+    by_content, by_index = {json.dumps(new[0]): 0}, dict[int, int]()
+
+    def children(node: Node) -> dict[Any, int]:
+        data = node.get("data")
+        if node["type"] in _LISTS:
+            return dict(enumerate(data or ()))
+        fields = _child_fields(node["type"]) - {"span"} if isinstance(data, dict) else ()
+        return {name: index for name, index in data.items() if name in fields} if fields and data else {}
+
+    # With a stack, because an expression can be deeper than Python may recurse.
+    pending = [graph["root_index"]]
+    while pending:
+        if (index := pending.pop()) in by_index:
+            continue
+        node = old[index]
+        below = children(node)
+        if waiting := [child for child in below.values() if child not in by_index]:
+            pending += [index, *reversed(waiting)]
+            continue
+        for place, child in below.items():
+            node["data"][place] = by_index[child]
+        if isinstance(node.get("data"), dict) and "span" in node["data"]:
+            node["data"]["span"] = 0
+        # Two variables of one name are still two.
+        content = f"variable {index}" if node["type"] == "ir.Var" else json.dumps(node)
+        by_index[index] = by_content.setdefault(content, len(new))
+        if by_index[index] == len(new):
+            new.append(node)
+    return json.dumps({"root_index": by_index[graph["root_index"]], "nodes": new}, separators=(",", ":"))
+
+
+def edited(value: Any, type_key: str, edit: Callable[[dict[str, Any]], None]) -> Any:
+    """A copy, after `edit` has changed the fields of every node of one type."""
+    graph = json.loads(tvm.ir.save_json(value))
+    for node in graph["nodes"]:
+        if node["type"] == type_key:
+            edit(node["data"])
+    return tvm.ir.load_json(json.dumps(graph))
