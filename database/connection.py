@@ -1,98 +1,65 @@
-"""Opens a database, brings its schema up to date, and turns its failures into clear errors."""
+"""Opens a database, brings its schema up to date, and runs transactions on it."""
 
-import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import logging
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
-from sqlalchemy.pool import StaticPool
+from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from metasched.database.schema import REVISION, VERSION_TABLE
-from metasched.errors import DatabaseError, NotADatabaseError
+from metasched.database.engines import create_engine, take_turn, transaction_options
+from metasched.database.failures import RESTORE, DatabaseUnavailableError, explained
+from metasched.database.locations import database_url, split_secrets, sqlite_file, url_name
+from metasched.database.schema import REVISION, VERSION_TABLE, metadata
+from metasched.errors import DatabaseError, MetaschedError, NotADatabaseError, summary
 
-_LOCK_WAIT_SECONDS = 60
-_IN_MEMORY = (None, "", ":memory:")
+__all__ = ["PATIENCE_SECONDS", "Connections", "database_url", "sqlite_file", "url_name"]
 
+PATIENCE_SECONDS = 60.0
+_LONGEST_PAUSE_SECONDS = 2.0
+_MIGRATING = threading.Lock()
 
-def database_url(location: str | os.PathLike[str]) -> sa.URL:
-    text = os.fspath(location)
-    if "://" not in text:
-        return sa.URL.create(
-            "sqlite", database=text if text == ":memory:" else os.path.abspath(Path(text).expanduser())
-        )
-    try:
-        return sa.make_url(text)
-    except (ArgumentError, ValueError):
-        # Not quoted, because it may hold a password.
-        raise NotADatabaseError("cannot read the database URL; write dialect://user@host/name") from None
-
-
-def sqlite_file(url: sa.URL) -> Path | None:
-    is_file = url.get_backend_name() == "sqlite" and url.database not in _IN_MEMORY and "uri" not in url.query
-    return Path(str(url.database)) if is_file else None
-
-
-def url_name(url: sa.URL) -> str:
-    return str(sqlite_file(url) or url.set(query={}).render_as_string(hide_password=True))
+T = TypeVar("T")
+log = logging.getLogger("metasched")
 
 
 class Connections:
-    def __init__(self, url: sa.URL) -> None:
-        self.name = url_name(url)
-        self._engine = self._create_engine(url)
+    """`reading` and `writing` are single transactions. `read` and `write` repeat one through an outage."""
+
+    def __init__(self, url: sa.URL, patience: float = PATIENCE_SECONDS) -> None:
+        self.name, self._patience = url_name(url), patience
+        self._secrets = [secret for secret in (url.password, *split_secrets(url)[1].values()) if secret]
+        self._engine = create_engine(url)
         try:
-            with self.reading() as connection:
-                current = self._revision(connection) == REVISION
-            if not current:
-                self._migrate()
+            with self._transaction(writes=False, verb="open") as connection:
+                found = self._revision(connection)
+            if found != REVISION:
+                self._migrate(found)
         except DatabaseError as error:
             self.close()
-            raise NotADatabaseError(str(error)) from error
-
-    def _create_engine(self, url: sa.URL) -> sa.Engine:
-        if url.get_backend_name() != "sqlite":
-            try:
-                return sa.create_engine(url, pool_pre_ping=True)
-            except (ArgumentError, ImportError) as error:
-                raise NotADatabaseError(f"cannot open {self.name}: its driver is missing ({error})") from None
-        if file := sqlite_file(url):
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise NotADatabaseError(f"cannot create the folder of {file}: {error.strerror}") from error
-            # SQLite takes a file of one byte for an empty database, and would overwrite it.
-            if file.is_dir() or (file.exists() and file.stat().st_size == 1):
-                raise NotADatabaseError(f"{file} is not a database; choose another path")
-        pool = {"poolclass": StaticPool} if url.database in _IN_MEMORY else {}
-        engine = sa.create_engine(
-            url, connect_args={"timeout": _LOCK_WAIT_SECONDS, "check_same_thread": False}, **pool
-        )
-
-        @sa.event.listens_for(engine, "connect")
-        def configure(connection: Any, _: Any) -> None:
-            connection.isolation_level = None  # the driver would leave schema changes outside transactions
-            connection.execute("PRAGMA foreign_keys = ON")
-
-        @sa.event.listens_for(engine, "begin")
-        def begin(connection: sa.Connection) -> None:
-            # A writer takes its lock first: SQLite does not wait for one that a reader wants later.
-            writes = connection.get_execution_options().get("writes")
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-
-        return engine
+            raise NotADatabaseError(str(error)) from None
 
     def _revision(self, connection: sa.Connection) -> str | None:
-        tables = sa.inspect(connection).get_table_names()
+        tables = set(sa.inspect(connection).get_table_names())
         if VERSION_TABLE in tables:
-            return connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
-        if tables and connection.dialect.name == "sqlite":
-            raise DatabaseError(f"{self.name} is another program's database; choose another path")
+            found = connection.scalar(
+                sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+            )
+            if not isinstance(found, str):
+                raise DatabaseError(f"{self.name} is damaged: its schema has no revision; {RESTORE}")
+            return found
+        # A server's database may be shared with other programs, unless their tables have our names.
+        if tables if connection.dialect.name == "sqlite" else tables & metadata.tables.keys():
+            raise DatabaseError(f"{self.name} is another program's database; choose another")
         return None
 
-    def _migrate(self) -> None:
+    def _migrate(self, found: str | None) -> None:
         # Alembic is slow to import, and most commands find the schema current.
         from alembic import command
         from alembic.config import Config
@@ -103,30 +70,95 @@ class Connections:
             "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
         )
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-        with self.writing() as connection:
-            if (found := self._revision(connection)) is not None and found not in known:
+
+        def refuse_newer(revision: str | None) -> None:
+            if revision is not None and revision not in known:
                 raise DatabaseError(
-                    f"{self.name} has schema {found}, from a newer release; upgrade metasched"
+                    f"{self.name} has schema {revision}, from a newer release; upgrade metasched"
                 )
+
+        refuse_newer(found)
+        # Alembic keeps the migration in progress in a global.
+        with _MIGRATING, self._transaction(writes=True, verb="upgrade" if found else "create") as connection:
+            take_turn(connection)
+            refuse_newer(self._revision(connection))
+            self._check_encoding(connection)
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
 
+    def _check_encoding(self, connection: sa.Connection) -> None:
+        if connection.dialect.name == "postgresql":
+            encoding = connection.scalar(sa.text("SHOW server_encoding"))
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                raise DatabaseError(f"{self.name} can hold only {encoding}; create it with ENCODING 'UTF8'")
+
     @contextmanager
-    def _transaction(self, writes: bool) -> Iterator[sa.Connection]:
+    def _transaction(self, writes: bool, verb: str) -> Iterator[sa.Connection]:
+        options = transaction_options(self._engine, writes)
         try:
-            with self._engine.connect().execution_options(writes=writes) as connection, connection.begin():
+            with self._engine.connect() as connection, connection.execution_options(**options).begin():
                 yield connection
         except IntegrityError:
             raise
         except DBAPIError as error:
-            cause = " ".join(str(error.orig).split())
-            raise DatabaseError(f"cannot {'write to' if writes else 'read'} {self.name}: {cause}") from error
+            raise explained(error.orig or error, f"{verb} {self.name}", self._secrets) from None
+        except UnicodeError as error:
+            # Drivers raise it for a damaged schema's text, and for a host's name.
+            cause = f"its name or its text cannot be decoded ({error.__class__.__name__})"
+            raise DatabaseError(f"cannot {verb} {self.name}: {cause}; if it is damaged, {RESTORE}") from None
 
     def reading(self) -> AbstractContextManager[sa.Connection]:
-        return self._transaction(writes=False)
+        return self._transaction(writes=False, verb="read")
 
     def writing(self) -> AbstractContextManager[sa.Connection]:
-        return self._transaction(writes=True)
+        return self._transaction(writes=True, verb="write to")
+
+    def read(self, work: Callable[[sa.Connection], T]) -> T:
+        """`work` may run more than once."""
+        try:
+            return self._patiently(self.reading, work)
+        except MetaschedError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            # SQLite has no checksums, so damage inside a row shows only when the row is decoded.
+            cause = f"a record is damaged ({summary(error, 100)})"
+            raise DatabaseError(f"cannot read {self.name}: {cause}; {RESTORE}") from error
+
+    def write(self, work: Callable[[sa.Connection], T]) -> T:
+        """`work` must be harmless to repeat, even after a commit: the answer to that can get lost."""
+        return self._patiently(self.writing, work)
+
+    def _patiently(
+        self,
+        transaction: Callable[[], AbstractContextManager[sa.Connection]],
+        work: Callable[[sa.Connection], T],
+    ) -> T:
+        deadline, pause = None, 0.05
+        while True:
+            try:
+                with transaction() as connection:
+                    return work(connection)
+            except DatabaseUnavailableError as error:
+                first, deadline = deadline is None, deadline or time.monotonic() + self._patience
+                if time.monotonic() >= deadline:
+                    raise
+                if first:
+                    log.warning("%s. Trying again for %.0f s", error, self._patience)
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def tidy(self, shrink: bool) -> None:
+        """After many rows came or went. The work is done by then, so a failure here is only logged."""
+        try:
+            if self._engine.dialect.name == "postgresql":
+                # Until it has statistics, the planner takes a large table for a small one.
+                with self.writing() as connection:
+                    connection.exec_driver_sql(f"ANALYZE {', '.join(metadata.tables)}")
+            elif shrink:
+                with closing(self._engine.raw_connection()) as raw:  # VACUUM cannot run in a transaction
+                    raw.cursor().execute("VACUUM")
+        except (DatabaseError, sqlite3.Error) as error:
+            log.warning("%s is up to date, but could not be tidied: %s", self.name, error)
 
     def close(self) -> None:
         self._engine.dispose()

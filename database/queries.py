@@ -1,16 +1,46 @@
-"""Reads records and races of one workload and target."""
+"""Reads records, races and counts."""
 
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from metasched.database.schema import race_entries, races, trials
-from metasched.database.subjects import Subject
-from metasched.records import Race, RaceEntry, Record, Role, Status, VendorCall
+from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
+from metasched.database.subjects import (
+    DESCRIPTIONS,
+    HAS_RESULTS,
+    Conditions,
+    Subject,
+    find_subjects,
+    first_of,
+    pairs,
+    subject_of,
+)
+from metasched.records import LibrarySearch, Race, RaceEntry, Record, Role, Status, Summary, VendorCall
+from metasched.workload import Workload, workload_from_description
 
-USABLE = sa.and_(trials.c.status == Status.OK.value, trials.c.verified)
+# Rows in one statement. It bounds memory, the number of parameters, and how long SQLite's writers wait.
+PAGE = 1000
+
+_OK = trials.c.status == Status.OK.value
+USABLE = sa.and_(_OK, trials.c.verified == sa.true(), trials.c.seconds.is_not(None))
+UNVERIFIED = sa.and_(_OK, trials.c.verified == sa.false())
+FASTEST_FIRST = trials.c.seconds, trials.c.id
+# By time, because an import gives old races new ids.
+LATEST_FIRST = races.c.created_at.desc(), races.c.id.desc()
+
+
+def big(number: int) -> sa.ColumnElement[int]:
+    """A caller's id, which PostgreSQL would refuse to compare if it were too large for the column."""
+    return sa.literal(number, sa.BigInteger)
+
+
+def in_utc(moment: datetime) -> datetime:
+    """SQLite drops the zone, and PostgreSQL answers in the server's."""
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def record_of(row: Any, subject: Subject) -> Record:
@@ -26,54 +56,144 @@ def record_of(row: Any, subject: Subject) -> Record:
         method=row.method,
         strategy=row.strategy,
         versions=row.versions,
-        created_at=row.created_at if row.created_at.tzinfo else row.created_at.replace(tzinfo=UTC),
+        created_at=in_utc(row.created_at),
         trace=row.trace,
+        verified=row.verified,
     )
 
 
-def fastest_trials(connection: sa.Connection, subject: Subject, count: int) -> list[Record]:
-    query = sa.select(trials).where(subject.owns(trials), USABLE).order_by(trials.c.seconds).limit(count)
+def records_of(_: sa.Connection, rows: Sequence[Any], subjects: list[Subject]) -> list[Record]:
+    return [record_of(row, subject) for row, subject in zip(rows, subjects, strict=True)]
+
+
+def fastest_trials(
+    connection: sa.Connection, subject: Subject, count: int, which: sa.ColumnElement[bool] = USABLE
+) -> list[Record]:
+    query = sa.select(trials).where(subject.owns(trials), which).order_by(*FASTEST_FIRST).limit(count)
     return [record_of(row, subject) for row in connection.execute(query)]
 
 
-def latest_race(connection: sa.Connection, subject: Subject) -> Race | None:
+def kernel_keys(connection: sa.Connection, subject: Subject) -> set[str]:
+    return set(connection.scalars(sa.select(trials.c.kernel_key).where(subject.owns(trials))).all())
+
+
+def entry_of(row: Any) -> RaceEntry:
+    vendor = VendorCall(row.vendor_name, Role(row.role), row.vendor_options) if row.vendor_name else None
+    return RaceEntry(row.seconds, row.cold_seconds, row.relative_error, row.verified, row.trial_id, vendor)
+
+
+def _races(connection: sa.Connection, ids: Collection[int]) -> dict[int, Race]:
     """Without the kernels that have failed a check since."""
-    race = connection.execute(
-        sa.select(races).where(subject.owns(races)).order_by(races.c.id.desc()).limit(1)
-    ).first()
-    if race is None:
-        return None
-    query = (
-        sa.select(race_entries)
-        .outerjoin(trials)
-        .where(race_entries.c.race_id == race.id, sa.or_(race_entries.c.trial_id.is_(None), USABLE))
-        .order_by(race_entries.c.id)
+    if not ids:
+        return {}
+    entries = defaultdict(list)
+    passes = sa.select(USABLE).where(trials.c.id == race_entries.c.trial_id).scalar_subquery()
+    query = sa.select(race_entries).where(
+        race_entries.c.race_id.in_(ids), sa.or_(race_entries.c.trial_id.is_(None), passes)
     )
-    entries = tuple(
-        RaceEntry(
-            seconds=row.seconds,
-            cold_seconds=row.cold_seconds,
-            relative_error=row.relative_error,
-            verified=row.verified,
-            trial_id=row.trial_id,
-            vendor=VendorCall(row.vendor_name, Role(row.role), row.vendor_options)
-            if row.vendor_name
-            else None,
-        )
-        for row in connection.execute(query)
-    )
-    return Race(entries, race.method, race.trials, race.versions)
+    for row in connection.execute(query.order_by(race_entries.c.race_id, race_entries.c.id)):
+        entries[row.race_id].append(entry_of(row))
+    return {
+        row.id: Race(tuple(entries[row.id]), row.method, row.trials, row.versions)
+        for row in connection.execute(sa.select(races).where(races.c.id.in_(ids)))
+    }
 
 
-def best_record(connection: sa.Connection, subject: Subject) -> Record | None:
+def latest_race_id(connection: sa.Connection, subject: Subject) -> int | None:
+    query = sa.select(races.c.id).where(subject.owns(races)).order_by(*LATEST_FIRST).limit(1)
+    race_id: int | None = connection.scalar(query)
+    return race_id
+
+
+def latest_race(connection: sa.Connection, subject: Subject) -> Race | None:
+    race_id = latest_race_id(connection, subject)
+    return None if race_id is None else _races(connection, [race_id])[race_id]
+
+
+_FASTEST = first_of(trials, *FASTEST_FIRST, where=USABLE)
+_LATEST = first_of(races, *LATEST_FIRST)
+
+
+def best_records(connection: sa.Connection, where: Conditions, limit: int | None) -> list[Record]:
     """The lowest time ever seen is partly luck, so the latest race decides; the trials only before any."""
-    race = latest_race(connection, subject)
-    winner = race.fastest(Role.GENERATED) if race else None
-    if race is None or winner is None:
-        return next(iter(fastest_trials(connection, subject, 1)), None)
-    record = record_of(
-        connection.execute(sa.select(trials).where(trials.c.id == winner.trial_id)).one(), subject
-    )
-    return replace(
-        record, seconds=winner.seconds, method=race.method, provisional=False, baseline=race.baseline
-    )
+    columns = *DESCRIPTIONS, _FASTEST.label("fastest"), _LATEST.label("race")
+    found = connection.execute(pairs([*where, _FASTEST.is_not(None)], *columns).limit(limit)).all()
+    return [
+        record
+        for start in range(0, len(found), PAGE)
+        for record in _winners(connection, found[start : start + PAGE])
+    ]
+
+
+def _winners(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
+    latest = _races(connection, [row.race for row in found if row.race is not None])
+    winners = {race_id: won for race_id, race in latest.items() if (won := race.fastest(Role.GENERATED))}
+    ids = [winners[row.race].trial_id if row.race in winners else row.fastest for row in found]
+    stored = {row.id: row for row in connection.execute(sa.select(trials).where(trials.c.id.in_(ids)))}
+    records = []
+    for row, trial_id in zip(found, ids, strict=True):
+        record = record_of(stored[trial_id], subject_of(row))
+        if row.race in winners:
+            race, seconds = latest[row.race], winners[row.race].seconds
+            record = replace(
+                record, seconds=seconds, method=race.method, provisional=False, baseline=race.baseline
+            )
+        records.append(record)
+    return records
+
+
+def subjects_after(connection: sa.Connection, trial_id: int) -> sa.ColumnElement[bool] | None:
+    """Selects those that follow this trial's in the order of `pairs`. None if there is no such trial."""
+    query = sa.select(trials.c.workload_id, trials.c.target_id).where(trials.c.id == big(trial_id))
+    if (last := connection.execute(query).first()) is None:
+        return None
+    later = sa.or_(workloads.c.id > last.workload_id, targets.c.id > last.target_id)
+    return sa.and_(workloads.c.id >= last.workload_id, later)
+
+
+def summaries(connection: sa.Connection, where: Conditions) -> list[Summary]:
+    subjects = find_subjects(connection, where)
+    return [
+        summary
+        for start in range(0, len(subjects), PAGE)
+        for summary in _counted(connection, subjects[start : start + PAGE])
+    ]
+
+
+def _counted(connection: sa.Connection, subjects: list[Subject]) -> list[Summary]:
+    def counts(table: sa.Table, *by: sa.ColumnElement[Any]) -> Any:
+        keys = table.c.workload_id, table.c.target_id, *by
+        query = sa.select(*keys, sa.func.count()).where(
+            table.c.workload_id.in_({subject.workload_id for subject in subjects}),
+            table.c.target_id.in_({subject.target_id for subject in subjects}),
+        )
+        return connection.execute(query.group_by(*keys).order_by(*keys))
+
+    by_status: dict[tuple[int, int], Counter[str]] = defaultdict(Counter)
+    unverified: Counter[tuple[int, int]] = Counter()
+    for workload_id, target_id, status, verified, count in counts(trials, trials.c.status, trials.c.verified):
+        by_status[workload_id, target_id][status] += count
+        unverified[workload_id, target_id] += count * (status == Status.OK and not verified)
+    raced = {(workload_id, target_id): count for workload_id, target_id, count in counts(races)}
+    return [
+        Summary(subject.workload, subject.target, dict(by_status[key]), raced.get(key, 0), unverified[key])
+        for subject in subjects
+        for key in [(subject.workload_id, subject.target_id)]
+    ]
+
+
+def stored_workloads(connection: sa.Connection, where: Conditions) -> list[Workload]:
+    query = pairs([*where, HAS_RESULTS], workloads.c.description)
+    descriptions = {row.workload_id: row.description for row in connection.execute(query)}
+    return [workload_from_description(description) for description in descriptions.values()]
+
+
+def search_of(row: Any) -> LibrarySearch:
+    best = VendorCall(row.vendor_name, Role.SEARCHED, row.vendor_options) if row.vendor_name else None
+    return LibrarySearch(best, row.tried)
+
+
+def library_search(connection: sa.Connection, subject: Subject, library: str) -> LibrarySearch | None:
+    this = subject.owns(library_searches), library_searches.c.library == library
+    row = connection.execute(sa.select(library_searches).where(*this)).first()
+    return None if row is None else search_of(row)

@@ -1,62 +1,58 @@
 """The database as the rest of metasched and its users see it."""
 
-import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
 
 import sqlalchemy as sa
 
-from metasched.database import queries
-from metasched.database.connection import Connections, database_url, sqlite_file, url_name
-from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
-from metasched.database.subjects import Subject, conditions, find_subjects, insert_unless_present, subject_ids
+from metasched.database import queries, writes
+from metasched.database.connection import PATIENCE_SECONDS, Connections
+from metasched.database.locations import database_url, sqlite_file, url_name
+from metasched.database.paging import Selection, stream, trial_conditions
+from metasched.database.schema import trials
+from metasched.database.subjects import Subject, SubjectCache, conditions, find_subjects, store_subject
 from metasched.errors import InputError, TargetError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.paths import default_database
-from metasched.records import (
-    Decisions,
-    LibrarySearch,
-    Measurement,
-    Race,
-    Record,
-    Role,
-    Status,
-    Summary,
-    VendorCall,
-    kernel_key,
-)
+from metasched.records import Decisions, LibrarySearch, Measurement, Race, Record, Summary
 from metasched.target import Target
-from metasched.version import tool_versions
 from metasched.workload import Workload
 
 Location = str | os.PathLike[str] | None
+T = TypeVar("T")
 
 
 class Database:
-    """A SQLite file or an SQLAlchemy URL; by default `$METASCHED_DB`, else a file in the user's data folder.
+    """A SQLite file or a PostgreSQL URL; by default `$METASCHED_DB`, else a file in the user's data folder.
 
     Every write is committed before its method returns. In queries, `target` is a `Target`, `auto`,
     `cuda:1`, a kind (`cpu`, `cuda`), an architecture or part of a model's name, and `filters` are any
     of batch, m, n, k, dtype, out_dtype and layout.
+
+    Once it is open, a call waits up to `patience` seconds for a server that has gone away.
     """
 
     # By this process, to any database: a kernel that was looked up before may be out of date.
     races_added: ClassVar[Counter[Workload]] = Counter()
 
-    def __init__(self, location: Location = None) -> None:
-        self._connections = Connections(database_url(location or default_database()))
+    def __init__(self, location: Location = None, *, patience: float = PATIENCE_SECONDS) -> None:
+        self._connections = Connections(database_url(location or default_database()), patience)
         self.name = self._connections.name  # without a password
 
     @staticmethod
     def exists(location: Location = None) -> bool:
         """False for a SQLite file that opening would create."""
         file = sqlite_file(database_url(location or default_database()))
-        return file is None or file.exists()
+        try:
+            return file is None or file.exists()
+        except OSError:
+            return True  # opening it will say what is wrong
 
     @staticmethod
     def display_name(location: Location = None) -> str:
@@ -75,14 +71,6 @@ class Database:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _matching(
-        self, workload: Workload | None, target: str | Target | None, **filters: Any
-    ) -> Iterator[tuple[sa.Connection, list[Subject]]]:
-        where = conditions(workload, target, filters)
-        with self._connections.reading() as connection:
-            yield connection, find_subjects(connection, where)
-
     def best(self, workload: Workload, target: str | Target = "auto") -> Record | None:
         """The best generated kernel, or None. Here `cpu` and `cuda` mean the local one, if any."""
         if target in ("cpu", "cuda"):
@@ -94,11 +82,30 @@ class Database:
         return found[0] if found else None
 
     def best_records(
-        self, workload: Workload | None = None, target: str | Target | None = None, **filters: Any
+        self,
+        workload: Workload | None = None,
+        target: str | Target | None = None,
+        *,
+        after: int | None = None,
+        limit: int | None = None,
+        **filters: Any,
     ) -> list[Record]:
-        """One for each workload and target that has a working kernel."""
-        with self._matching(workload, target, **filters) as (connection, subjects):
-            return [best for subject in subjects if (best := queries.best_record(connection, subject))]
+        """One for each workload and target that has a working kernel, in the order first stored.
+
+        For the next page of `limit` records, pass the `id` of the last one as `after`. It still serves
+        when another kernel has become the best; once that trial is pruned, it raises `InputError`.
+        """
+        where = conditions(workload, target, filters)
+        limit = None if limit is None else whole_number("limit", limit)
+
+        def read(connection: sa.Connection) -> list[Record]:
+            if after is None:
+                return queries.best_records(connection, where, limit)
+            if (later := queries.subjects_after(connection, whole_number("after", after))) is None:
+                raise InputError(f"there is no trial {after} to continue after; start from the first page")
+            return queries.best_records(connection, [*where, later], limit)
+
+        return self._connections.read(read)
 
     def trials(
         self,
@@ -107,71 +114,88 @@ class Database:
         *,
         status: str | None = None,
         space: str | None = None,
+        after: int | None = None,
         limit: int | None = None,
         **filters: Any,
     ) -> list[Record]:
-        """In the order in which they were stored, failures included. `status="failed"` selects those."""
-        if status not in (None, "failed", *Status):
-            raise InputError(f"unknown status {status!r}; use failed, or one of {', '.join(Status)}")
-        where = conditions(workload, target, filters)
-        query = sa.select(trials).join(workloads).join(targets).where(*where).order_by(trials.c.id)
-        if status is not None:
-            query = query.where(
-                trials.c.status != "ok" if status == "failed" else trials.c.status == str(status)
+        """In the order of their ids, failures included. `status` may also be `failed` or `unverified`.
+
+        For the next page of `limit` trials, pass the `id` of the last one as `after`.
+        """
+        return list(
+            self.iter_trials(
+                workload, target, status=status, space=space, after=after, limit=limit, **filters
             )
-        if space is not None:
-            query = query.where(trials.c.space == space)
-        return self._records(query if limit is None else query.limit(whole_number("limit", limit)), where)
+        )
+
+    def iter_trials(
+        self,
+        workload: Workload | None = None,
+        target: str | Target | None = None,
+        *,
+        status: str | None = None,
+        space: str | None = None,
+        after: int | None = None,
+        limit: int | None = None,
+        **filters: Any,
+    ) -> Iterator[Record]:
+        """As `trials`, in flat memory. It holds no lock while the caller works on a record."""
+        selection = Selection(trials, conditions(workload, target, filters), trial_conditions(status, space))
+        after = 0 if after is None else whole_number("after", after, least=0)
+        limit = None if limit is None else whole_number("limit", limit)
+        return stream(self._connections, selection, queries.records_of, after, limit)
 
     def trial(self, trial_id: int) -> Record:
-        query = sa.select(trials).where(trials.c.id == whole_number("the id", trial_id))
-        if not (found := self._records(query, conditions(None, None, {}))):
+        this = trials.c.id == queries.big(whole_number("the id", trial_id))
+
+        def read(connection: sa.Connection) -> list[Record]:
+            rows = connection.execute(sa.select(trials).where(this)).all()
+            return queries.records_of(connection, rows, SubjectCache().of_rows(connection, rows))
+
+        if not (found := self._connections.read(read)):
             raise InputError(f"there is no trial {trial_id} in {self.name}; see `metasched db list`")
         return found[0]
-
-    def _records(self, query: sa.Select[Any], where: list[sa.ColumnElement[bool]]) -> list[Record]:
-        with self._connections.reading() as connection:
-            rows = connection.execute(query).all()
-            subjects = {(s.workload_id, s.target_id): s for s in find_subjects(connection, where)}
-        return [queries.record_of(row, subjects[row.workload_id, row.target_id]) for row in rows]
 
     def stats(
         self, workload: Workload | None = None, target: str | Target | None = None, **filters: Any
     ) -> list[Summary]:
-        summaries = []
-        with self._matching(workload, target, **filters) as (connection, subjects):
-            for subject in subjects:
-                counts = sa.select(trials.c.status, sa.func.count()).where(subject.owns(trials))
-                by_status = {row[0]: row[1] for row in connection.execute(counts.group_by(trials.c.status))}
-                raced = connection.scalar(sa.select(sa.func.count()).where(subject.owns(races)))
-                summaries.append(Summary(subject.workload, subject.target, by_status, raced or 0))
-        return summaries
+        return self._connections.read(partial(queries.summaries, where=conditions(workload, target, filters)))
+
+    def workloads(self, target: str | Target | None = None, **filters: Any) -> list[Workload]:
+        """Those with any result. Unlike `stats`, it takes no longer with more trials."""
+        where = conditions(None, target, filters)
+        return self._connections.read(partial(queries.stored_workloads, where=where))
+
+    def _about(
+        self, workload: Workload, target: Target, query: Callable[[sa.Connection, Subject], T]
+    ) -> T | None:
+        where = conditions(workload, target, {})
+
+        def read(connection: sa.Connection) -> T | None:
+            subjects = find_subjects(connection, where)
+            return query(connection, subjects[0]) if subjects else None
+
+        return self._connections.read(read)
 
     def fastest_trials(self, workload: Workload, target: Target, count: int) -> list[Record]:
-        with self._matching(workload, target) as (connection, subjects):
-            return queries.fastest_trials(connection, subjects[0], count) if subjects else []
+        """Among those that passed our checks."""
+        return self._about(workload, target, partial(queries.fastest_trials, count=count)) or []
+
+    def unverified_trials(self, workload: Workload, target: Target, count: int) -> list[Record]:
+        """The fastest of those that were timed elsewhere, and wait for `confirm`."""
+        query = partial(queries.fastest_trials, count=count, which=queries.UNVERIFIED)
+        return self._about(workload, target, query) or []
 
     def kernel_keys(self, workload: Workload, target: Target) -> set[str]:
         """One for every stored trial."""
-        with self._matching(workload, target) as (connection, subjects):
-            if not subjects:
-                return set()
-            return set(connection.scalars(sa.select(trials.c.kernel_key).where(subjects[0].owns(trials))))
+        return self._about(workload, target, queries.kernel_keys) or set()
 
     def latest_race(self, workload: Workload, target: Target) -> Race | None:
-        with self._matching(workload, target) as (connection, subjects):
-            return queries.latest_race(connection, subjects[0]) if subjects else None
+        return self._about(workload, target, queries.latest_race)
 
     def library_search(self, workload: Workload, target: Target, library: str) -> LibrarySearch | None:
-        with self._matching(workload, target) as (connection, subjects):
-            if not subjects:
-                return None
-            this = subjects[0].owns(library_searches), library_searches.c.library == library
-            row = connection.execute(sa.select(library_searches).where(*this)).first()
-        if row is None:
-            return None
-        best = VendorCall(row.vendor_name, Role.SEARCHED, row.vendor_options) if row.vendor_name else None
-        return LibrarySearch(best, row.tried)
+        query = partial(queries.library_search, library=writes.short_name(library))
+        return self._about(workload, target, query)
 
     def add_trial(
         self,
@@ -183,74 +207,46 @@ class Database:
         *,
         trace: str,
         strategy: str,
+        verified: bool = True,
     ) -> Record:
-        """If another process has stored this kernel meanwhile, its record stands and is returned."""
-        key = kernel_key(space, decisions)
-        with self._connections.writing() as connection:
-            ids = subject_ids(connection, workload, target)
-            row = {"kernel_key": key, "space": space, "decisions": dict(decisions), "trace": trace}
-            row |= {"strategy": strategy, **_outcome(measurement), **_provenance()}
-            insert_unless_present(connection, trials, **ids, **row)
-            subject = Subject(ids["workload_id"], ids["target_id"], workload, target)
-            stored = sa.select(trials).where(subject.owns(trials), trials.c.kernel_key == key)
-            return queries.record_of(connection.execute(stored).one(), subject)
+        """`verified=False` is for a time from elsewhere: the trial is never the best until `confirm`.
+
+        If this kernel is stored already, that record stands and is returned. Only an unverified one takes
+        the outcome of our own measurement.
+        """
+        row = writes.trial_columns(space, decisions, trace, strategy)
+        row |= writes.outcome_columns(measurement, verified)
+        return self._connections.write(
+            lambda connection: writes.add_trial(
+                connection, store_subject(connection, workload, target), row, verified
+            )
+        )
+
+    def confirm(self, trial_id: int, measurement: Measurement) -> Record:
+        """Gives an unverified trial the outcome of our own check, good or bad. Any other stays as it is."""
+        trial_id, outcome = whole_number("the id", trial_id), writes.outcome_columns(measurement)
+        self._connections.write(
+            lambda connection: writes.set_outcome(connection, trial_id, outcome, queries.UNVERIFIED)
+        )
+        return self.trial(trial_id)
 
     def disqualify(self, trial_id: int, failure: Measurement) -> None:
         """For a kernel that passed as a trial and failed as a finalist."""
-        with self._connections.writing() as connection:
-            connection.execute(trials.update().where(trials.c.id == trial_id).values(_outcome(failure)))
+        outcome = writes.outcome_columns(failure)
+        self._connections.write(lambda connection: writes.set_outcome(connection, trial_id, outcome))
 
     def add_race(self, workload: Workload, target: Target, race: Race) -> None:
-        with self._connections.writing() as connection:
-            row = {
-                "trials": race.trials,
-                "method": race.method,
-                **_provenance(),
-                "versions": dict(race.versions),
-            }
-            insert = races.insert().values(**subject_ids(connection, workload, target), **row)
-            race_id = connection.scalar(insert.returning(races.c.id))
-            for entry in race.entries:
-                error = entry.relative_error
-                connection.execute(
-                    race_entries.insert().values(
-                        race_id=race_id,
-                        role=entry.role.value,
-                        trial_id=entry.trial_id,
-                        seconds=entry.seconds,
-                        cold_seconds=entry.cold_seconds,
-                        relative_error=error if error is not None and math.isfinite(error) else None,
-                        verified=entry.verified,
-                        **_vendor_columns(entry.vendor),
-                    )
-                )
+        self._connections.write(writes.NewRace(workload, target, race))
         Database.races_added[workload] += 1
 
     def add_library_search(
         self, workload: Workload, target: Target, library: str, search: LibrarySearch
     ) -> None:
-        with self._connections.writing() as connection:
-            row = {"library": library, "tried": search.tried, "created_at": datetime.now(UTC)}
-            ids = subject_ids(connection, workload, target)
-            insert_unless_present(connection, library_searches, **ids, **row, **_vendor_columns(search.best))
-
-
-def _outcome(measurement: Measurement) -> dict[str, Any]:
-    return {
-        "status": measurement.status.value,
-        "seconds": measurement.seconds,
-        "verified": measurement.status is Status.OK,
-        "error": measurement.error,
-        "method": measurement.method,
-    }
-
-
-def _provenance() -> dict[str, Any]:
-    return {"versions": tool_versions(), "created_at": datetime.now(UTC)}
-
-
-def _vendor_columns(call: VendorCall | None) -> dict[str, Any]:
-    return {"vendor_name": call.name, "vendor_options": dict(call.options)} if call else {}
+        self._connections.write(
+            lambda connection: writes.add_library_search(
+                connection, store_subject(connection, workload, target), library, search, datetime.now(UTC)
+            )
+        )
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """Workloads and targets as rows: how they are keyed, created and found."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import IntegrityError
 
+from metasched.database.engines import insert_new, storable
 from metasched.database.schema import library_searches, races, targets, trials, workloads
 from metasched.errors import InputError
 from metasched.hardware import resolve_target
@@ -19,6 +19,8 @@ from metasched.workload import KINDS, LAYOUTS, Workload, dtype_of, workload_from
 _SIZES = ("batch", "m", "n", "k")
 _COLUMNS = (*_SIZES, "dtype", "out_dtype", "layout")
 
+Conditions = list[sa.ColumnElement[bool]]
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -29,6 +31,10 @@ class Subject:
     workload: Workload
     target: Target
 
+    @property
+    def ids(self) -> dict[str, int]:
+        return {"workload_id": self.workload_id, "target_id": self.target_id}
+
     def owns(self, table: sa.Table) -> sa.ColumnElement[bool]:
         return sa.and_(table.c.workload_id == self.workload_id, table.c.target_id == self.target_id)
 
@@ -37,13 +43,14 @@ def workload_key(workload: Workload) -> str:
     return digest(workload.describe(defaults=False))
 
 
+def target_key(target: Target) -> str:
+    return digest(target.identity())
+
+
 def insert_unless_present(connection: sa.Connection, table: sa.Table, **values: Any) -> int | None:
     """The new row's id, or None if a unique constraint says that another writer was first."""
-    try:
-        with connection.begin_nested():
-            return int(connection.execute(table.insert().values(**values).returning(table.c.id)).scalar_one())
-    except IntegrityError:
-        return None
+    row_id: int | None = connection.scalar(insert_new(connection, table).returning(table.c.id), values)
+    return row_id
 
 
 def _row_id(connection: sa.Connection, table: sa.Table, key: str, values: Mapping[str, Any]) -> int:
@@ -52,23 +59,25 @@ def _row_id(connection: sa.Connection, table: sa.Table, key: str, values: Mappin
     return found or int(connection.execute(find).scalar_one())
 
 
-def subject_ids(connection: sa.Connection, workload: Workload, target: Target) -> dict[str, int]:
-    """Creates the two rows if they are new."""
+def store_workload(connection: sa.Connection, workload: Workload) -> int:
     description = workload.describe()
     copies = {name: description.get(name) for name in ("kind", *_COLUMNS)}
-    workload_row = {"description": workload.describe(defaults=False), **copies}
-    target_row = {"description": target.describe(), **target.identity()}
-    return {
-        "workload_id": _row_id(connection, workloads, workload_key(workload), workload_row),
-        "target_id": _row_id(connection, targets, digest(target.identity()), target_row),
-    }
+    row = {"description": workload.describe(defaults=False), **copies}
+    return _row_id(connection, workloads, workload_key(workload), row)
+
+
+def store_subject(connection: sa.Connection, workload: Workload, target: Target) -> Subject:
+    """Creates the two rows if they are new."""
+    workload_id = store_workload(connection, workload)
+    row = {"description": target.describe(), **target.identity(), "model": storable(target.model)}
+    return Subject(workload_id, _row_id(connection, targets, target_key(target), row), workload, target)
 
 
 def conditions(
     workload: Workload | None, target: str | Target | None, filters: Mapping[str, Any]
-) -> list[sa.ColumnElement[bool]]:
+) -> Conditions:
     """On the `workloads` and `targets` tables. A filter that is None does not apply."""
-    found: list[sa.ColumnElement[bool]] = [workloads.c.kind.in_(KINDS)]
+    found: Conditions = [workloads.c.kind.in_(KINDS)]
     if workload is not None:
         if not isinstance(workload, Workload):
             raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
@@ -95,9 +104,9 @@ def _normalised(name: str, value: Any) -> Any:
 
 def _target_condition(target: str | Target) -> sa.ColumnElement[bool]:
     """`cpu` and `cuda` match every device of that kind, so that they work on a machine without one."""
-    name = "" if isinstance(target, Target) else str(target).strip().lower()
+    name = "" if isinstance(target, Target) else storable(str(target)).strip().lower()
     if isinstance(target, Target) or name == "auto" or re.fullmatch(r"cuda:[0-9]+", name):
-        return targets.c.key == digest(resolve_target(target).identity())
+        return targets.c.key == target_key(resolve_target(target))
     if name in ("cpu", "cuda"):
         return targets.c.kind == name
     if re.fullmatch(r"(cuda:)?sm_\w+", name):
@@ -108,21 +117,62 @@ def _target_condition(target: str | Target) -> sa.ColumnElement[bool]:
     return sa.func.lower(targets.c.model).contains(model, autoescape=True)
 
 
-def find_subjects(connection: sa.Connection, where: list[sa.ColumnElement[bool]]) -> list[Subject]:
-    """Those that match and have any result, in the order in which their workloads were first stored."""
-    has_results = sa.or_(
-        *(
-            sa.exists().where(table.c.workload_id == workloads.c.id, table.c.target_id == targets.c.id)
-            for table in (trials, races, library_searches)
-        )
+def first_of(
+    table: sa.Table, *order: sa.ColumnElement[Any], where: sa.ColumnElement[bool] | None = None
+) -> sa.ScalarSelect[Any]:
+    """In a query from `pairs`, the id of each pair's first row in `table`.
+
+    With the `order` of an index this is one probe for a pair. PostgreSQL may answer EXISTS by a whole scan.
+    """
+    query = sa.select(table.c.id).where(
+        table.c.workload_id == workloads.c.id, table.c.target_id == targets.c.id
     )
-    query = (
-        sa.select(workloads.c.id, targets.c.id, workloads.c.description, targets.c.description)
-        .select_from(workloads.join(targets, sa.true()))
-        .where(has_results, *where)
-        .order_by(workloads.c.id, targets.c.id)
-    )
-    return [
-        Subject(workload_id, target_id, workload_from_description(workload), Target.from_description(target))
-        for workload_id, target_id, workload, target in connection.execute(query)
-    ]
+    query = query if where is None else query.where(where)
+    return query.order_by(*order).limit(1).correlate(workloads, targets).scalar_subquery()
+
+
+def pairs(where: Conditions, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+    """Every matching workload on every matching target, in the order in which they were first stored."""
+    ids = workloads.c.id.label("workload_id"), targets.c.id.label("target_id")
+    query = sa.select(*ids, *columns).select_from(workloads.join(targets, sa.true()))
+    return query.where(*where).order_by(workloads.c.id, targets.c.id)
+
+
+DESCRIPTIONS = workloads.c.description.label("workload"), targets.c.description.label("target")
+HAS_RESULTS = sa.func.coalesce(
+    first_of(trials, trials.c.kernel_key),
+    first_of(races, races.c.created_at),
+    first_of(library_searches, library_searches.c.library),
+).is_not(None)
+
+
+def subject_of(row: Any) -> Subject:
+    """From a row of `pairs` with `DESCRIPTIONS`."""
+    workload, target = workload_from_description(row.workload), Target.from_description(row.target)
+    return Subject(row.workload_id, row.target_id, workload, target)
+
+
+def find_subjects(connection: sa.Connection, where: Conditions) -> list[Subject]:
+    """Those that match and have any result."""
+    return [subject_of(row) for row in connection.execute(pairs([*where, HAS_RESULTS], *DESCRIPTIONS))]
+
+
+class SubjectCache:
+    """Gives rows their subjects, and decodes each only once while it is in use."""
+
+    _MOST = 4096
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], Subject] = {}
+
+    def of_rows(self, connection: sa.Connection, rows: Sequence[Any]) -> list[Subject]:
+        if len(self._known) > self._MOST:
+            self._known.clear()
+        keys = [(row.workload_id, row.target_id) for row in rows]
+        if missing := set(keys) - self._known.keys():
+            workload_ids, target_ids = map(set, zip(*missing, strict=True))
+            where: Conditions = [workloads.c.id.in_(workload_ids), targets.c.id.in_(target_ids)]
+            for row in connection.execute(pairs(where, *DESCRIPTIONS)):
+                if (key := (row.workload_id, row.target_id)) in missing:
+                    self._known[key] = subject_of(row)
+        return [self._known[key] for key in keys]

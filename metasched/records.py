@@ -47,6 +47,7 @@ class Record:
     """One trial: a generated kernel and its fate.
 
     From `Database.best`, `seconds` and `method` are those of the latest race, unless `provisional`.
+    A trial that is `ok` but not `verified` was timed elsewhere, and cannot be the best until it is checked.
     """
 
     id: int
@@ -64,6 +65,12 @@ class Record:
     trace: str = field(repr=False)
     provisional: bool = True
     baseline: "Baseline | None" = None
+    verified: bool = True  # passed our checks
+
+    @property
+    def verdict(self) -> str:
+        """The status, or `unverified`."""
+        return "unverified" if self.status is Status.OK and not self.verified else self.status.value
 
     @property
     def tflops(self) -> float | None:
@@ -80,6 +87,7 @@ class Record:
             "workload": self.workload.describe(),
             "target": str(self.target),
             "status": self.status.value,
+            "verified": self.verified,
             "seconds": self.seconds,
             "tflops": self.tflops,
             "space": self.space,
@@ -172,6 +180,7 @@ class Summary:
     target: Target
     by_status: Mapping[str, int]
     races: int
+    unverified: int = 0  # among those that are `ok`
 
     @property
     def trials(self) -> int:
@@ -183,5 +192,6 @@ class Summary:
             "target": str(self.target),
             "trials": self.trials,
             "by_status": dict(self.by_status),
+            "unverified": self.unverified,
             "races": self.races,
         }

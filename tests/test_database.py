@@ -10,8 +10,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from metasched import Database, InputError, Matmul, Status, Target
+from metasched.database.locations import database_url
 from metasched.database.schema import REVISION, VERSION_TABLE, metadata
 from metasched.records import Baseline, LibrarySearch, Measurement, Race, RaceEntry, Role, VendorCall
+
+pytest_plugins = ["postgres"]
 
 WORKLOAD = Matmul(64, 64, 64, dtype="bf16", layout="nt")
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90a", 132, cache_bytes=50 << 20)
@@ -21,8 +24,8 @@ CUBLAS = VendorCall("cuBLAS", Role.DEFAULT)
 
 
 @pytest.fixture
-def database(db):
-    with Database(db) as database:
+def database(any_db):
+    with Database(any_db) as database:
         yield database
 
 
@@ -103,8 +106,8 @@ def test_library_searches_are_kept_for_each_version(database):
     assert searches == [LibrarySearch(None, 0), found, None]
 
 
-def test_migrations_build_the_declared_schema(database, db):
-    engine = sa.create_engine(f"sqlite:///{db}")
+def test_migrations_build_the_declared_schema(database, any_db):
+    engine = sa.create_engine(database_url(any_db))
     with engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert context.get_current_revision() == REVISION
@@ -170,3 +173,76 @@ def test_processes_create_and_write_one_file_together(db):
     assert [writer.wait(120) for writer in writers] == [0] * 6
     with Database(db) as database:
         assert len(database.trials()) == 120
+
+
+def test_unverified_trials_wait_for_our_check(database):
+    def claim(number, seconds):
+        timed = Measurement(Status.OK, seconds)
+        return database.add_trial(
+            WORKLOAD, H100, "space", {"number": number}, timed, trace="[]", strategy="test", verified=False
+        )
+
+    slow, liar, honest = claim(1, 0.3), claim(2, 0.1), claim(3, 0.2)
+    assert (slow.verified, slow.verdict, slow.to_json()["verified"]) == (False, "unverified", False)
+    assert database.best(WORKLOAD, H100) is None
+    assert database.unverified_trials(WORKLOAD, H100, 2) == [liar, honest]
+    assert database.unverified_trials(WORKLOAD, CPU, 2) == []
+
+    assert (
+        database.confirm(liar.id, Measurement(Status.WRONG_RESULT, error="zeros")).verdict == "wrong_result"
+    )
+    assert database.confirm(liar.id, Measurement(Status.OK, 0.1)).verdict == "wrong_result"
+    confirmed = database.confirm(honest.id, Measurement(Status.OK, 0.9))
+    assert (confirmed.verified, confirmed.seconds) == (True, 0.9)
+    assert database.best(WORKLOAD, H100) == claim(3, 0.01) == confirmed
+    assert database.trials(status="unverified") == [slow]
+    assert [(each.trials, each.unverified) for each in database.stats()] == [(3, 1)]
+
+    assert add(database, 1, 0.5) == replace(slow, seconds=0.5, verified=True)
+    with pytest.raises(InputError, match="no trial"):
+        database.confirm(2**40, Measurement(Status.OK, 1.0))
+
+
+@pytest.mark.parametrize("shapes", [2, 20])  # through the indexes, and by one pass
+def test_pages_cover_everything_once(database, shapes, monkeypatch):
+    monkeypatch.setattr("metasched.database.paging.PAGE", 5)
+    monkeypatch.setattr("metasched.database.queries.PAGE", 3)
+    stored = [
+        add(database, number, None if m == 1 else 2.0 - number, target, Matmul(m, 8, 8))
+        for number in range(2)
+        for target in (H200, H100)
+        for m in range(1, shapes + 1)
+    ]
+
+    def paged(query, limit, **filters):
+        found = []
+        while page := query(after=found[-1].id if found else None, limit=limit, **filters):
+            assert len(page) <= limit
+            found += page
+        return found
+
+    assert database.trials() == paged(database.trials, 7) == paged(database.trials, 5) == stored
+    working = [record for record in stored if record.seconds and record.target == H100]
+    assert paged(database.trials, 2, status="ok", target="h100") == working
+    best = sorted(
+        (record for record in stored if record.seconds == 1.0), key=lambda record: record.workload.m
+    )
+    assert database.best_records() == paged(database.best_records, 3) == best
+    assert [summary.trials for summary in database.stats()] == [2] * 2 * shapes
+    assert database.workloads("h100") == [Matmul(m, 8, 8) for m in range(1, shapes + 1)]
+
+    add(database, 9, 0.1, best[0].target, best[0].workload)
+    assert database.best_records(after=best[0].id) == best[1:]
+    assert database.trials(after=2**40) == []
+    with pytest.raises(InputError, match="first page"):
+        database.best_records(after=2**40)
+
+
+def test_any_text_can_be_stored(database):
+    failure = Measurement(Status.CRASH, error="nul \0, stray \udcff, é 😀", method="\0")
+    database.add_trial(WORKLOAD, H100, "space", {"\0\udcff": 1}, failure, trace="\0", strategy="s" * 99)
+    (record,) = database.trials()
+    assert (record.error, record.decisions) == (r"nul \x00, stray \udcff, é 😀", {"\0\udcff": 1})
+    assert database.trials(target="\0\udcff") == database.trials(space="\0\udcff") == []
+    with pytest.raises(InputError, match="at most 64"):
+        database.add_trial(WORKLOAD, H100, "s" * 65, {}, failure, trace="", strategy="test")

@@ -95,7 +95,7 @@ def list_trials(
             r.id,
             r.workload,
             r.target,
-            r.status,
+            r.verdict,
             duration(r.seconds),
             number(r.tflops),
             r.space,
@@ -144,7 +144,7 @@ def show(
     facts = {
         "workload": record.workload,
         "target": record.target,
-        "status": record.status + (f": {record.error}" if record.error else ""),
+        "status": record.verdict + (f": {record.error}" if record.error else ""),
         "time": record.seconds
         and f"{duration(record.seconds)}, {number(record.tflops)} TFLOPS ({record.method})",
         "space": record.space,
