@@ -49,7 +49,8 @@ def target_key(target: Target) -> str:
 
 def insert_unless_present(connection: sa.Connection, table: sa.Table, **values: Any) -> int | None:
     """The new row's id, or None if a unique constraint says that another writer was first."""
-    row_id: int | None = connection.scalar(insert_new(connection, table).returning(table.c.id), values)
+    insert = insert_new(connection, table).values(**values)
+    row_id: int | None = connection.scalar(insert.returning(table.c.id))
     return row_id
 
 
