@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from metasched.errors import TargetError
@@ -54,6 +55,21 @@ def local_gpu(index: int) -> Target:
     return describe_gpu(index)
 
 
+def local_gpus() -> list[Target]:
+    """All that can be used, which may be none."""
+    try:
+        from metasched.runtime.cuda_driver import gpu_count
+
+        count = gpu_count()
+    except (ImportError, TargetError):
+        return []
+    gpus = []
+    for index in range(count):
+        with suppress(TargetError):
+            gpus.append(local_gpu(index))
+    return gpus
+
+
 def host_cpu() -> Target:
     first_processor = _read("/proc/cpuinfo").split("\n\n")[0]
     facts = dict(re.findall(r"^(.+?)\s*:\s*(.*)$", first_processor, re.MULTILINE))
@@ -82,6 +98,14 @@ def usable_cpus() -> int:
     if quota := re.fullmatch(r"(\d+) (\d+)", _read("/sys/fs/cgroup/cpu.max").strip()):
         count = min(count, math.ceil(int(quota[1]) / int(quota[2])))
     return count
+
+
+def device_memory_bytes(target: Target) -> int:
+    if target.kind == "cpu":
+        return host_memory_bytes()
+    from metasched.runtime.cuda_driver import gpu_memory_bytes
+
+    return gpu_memory_bytes(target.index)
 
 
 def host_memory_bytes() -> int:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-import tempfile
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +16,11 @@ from metasched.version import tool_versions
 from metasched.workload import Workload
 
 MAX_CACHE_BYTES = 1 << 30
+_KEY = re.compile("[0-9a-f]{64}")
 
 
 @functools.cache
-def _generator_fingerprint() -> str:
+def generator_fingerprint() -> str:
     """Changes with any of our code that shapes a kernel."""
     package, fingerprint = Path(__file__).parent.parent, hashlib.sha256()
     for pattern in ("workload/*.py", "spaces/**/*.py", "compiler/*.py", "runtime/artifact.py"):
@@ -30,41 +31,51 @@ def _generator_fingerprint() -> str:
 
 def kernel_cache_key(workload: Workload, target: Target, space: str, decisions: Decisions) -> str:
     kernel = [workload.describe(), target.describe(), space, dict(decisions)]
-    return digest([*kernel, tool_versions(), _generator_fingerprint()])
+    return digest([*kernel, tool_versions(), generator_fingerprint()])
 
 
 class DiskCache:
+    """An entry is written in place: half of one fails its checksum, so a kill leaves nothing to clean up."""
+
     def __init__(self) -> None:
         self.folder = cache_folder() / "kernels"
 
     def get(self, key: str) -> Artifact | None:
         path = self.folder / key
         try:
-            artifact = Artifact.from_bytes(zlib.decompress(path.read_bytes()))
+            if not path.is_file():
+                return None
+            owner, _, content = zlib.decompress(path.read_bytes()).partition(b"\n")
+            artifact = Artifact.from_bytes(content) if owner == key.encode() else None
         except (OSError, ValueError, zlib.error):
             return None
         with suppress(OSError):
-            path.touch()  # `trim` drops the least recently used
+            os.utime(path)  # `trim` drops the least recently used
         return artifact
 
     def put(self, key: str, artifact: Artifact) -> None:
+        path, content = self.folder / key, zlib.compress(key.encode() + b"\n" + artifact.to_bytes(), 1)
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Renamed into place, so that no reader sees half a file.
-            descriptor, partial = tempfile.mkstemp(dir=self.folder, prefix="partial-")
+            path.unlink(missing_ok=True)  # so that a link is replaced, and not written through
             try:
-                with open(descriptor, "wb") as file:
-                    file.write(zlib.compress(artifact.to_bytes(), 1))
-                os.replace(partial, self.folder / key)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+                with path.open("xb") as file:
+                    file.write(content)
+            except FileExistsError:
+                pass  # another process is writing the same kernel
+            except OSError:
+                path.unlink()  # the disk is full
 
     def trim(self, most_bytes: int = MAX_CACHE_BYTES) -> None:
+        """Files that are not named as entries are not ours."""
+        entries = []
         with suppress(OSError):
-            files = sorted(
-                ((path.stat(), path) for path in self.folder.iterdir()), key=lambda f: -f[0].st_mtime
-            )
-            for status, path in files:
-                most_bytes -= status.st_size
-                if most_bytes < 0:
-                    path.unlink(missing_ok=True)
+            for path in self.folder.iterdir():
+                if _KEY.fullmatch(path.name):
+                    with suppress(OSError):
+                        entries.append((path.lstat(), path))
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            most_bytes -= status.st_size
+            if most_bytes < 0:
+                with suppress(OSError):
+                    path.unlink()

@@ -2,11 +2,11 @@
 
 import queue
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from metasched.compiler.cache import DiskCache, kernel_cache_key
 from metasched.errors import BuildError, MetaschedError, TuningError
-from metasched.measure.worker import Worker
+from metasched.measure.worker import Worker, again_if_killed
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
@@ -18,6 +18,19 @@ if TYPE_CHECKING:
 BUILD_TIMEOUT_SECONDS = 120.0
 # A builder multiplies nothing, and BLAS would start a thread for every core in each of them.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class Builders(Protocol):
+    @property
+    def size(self) -> int:
+        """How many builds can run at once."""
+
+    def warm_up(self, count: int) -> None: ...
+
+    def submit(
+        self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
+    ) -> Future[Artifact]:
+        """The future raises `BuildError` if the kernel is at fault, and `TuningError` if the machine is."""
 
 
 class BuilderPool:
@@ -38,10 +51,9 @@ class BuilderPool:
     def submit(
         self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
     ) -> Future[Artifact]:
-        """The future raises `BuildError` if the kernel is at fault, and `TuningError` if the machine is."""
-        return self._threads.submit(self._build, workload, target, space, decisions)
+        return self._threads.submit(self.build, workload, target, space, decisions)
 
-    def _build(
+    def build(
         self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
     ) -> Artifact:
         # The key covers the code of our own spaces only, so a user's space is never cached.
@@ -50,8 +62,8 @@ class BuilderPool:
             return cached
         worker = self._idle.get()
         try:
-            artifact: Artifact = worker.call(
-                "build", workload, target, space, decisions, timeout=self._timeout
+            artifact: Artifact = again_if_killed(
+                lambda: worker.call("build", workload, target, space, decisions, timeout=self._timeout)
             )
         except TuningError:
             raise

@@ -4,9 +4,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from metasched.errors import MetaschedError, TuningError
-from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout
+from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout, again_if_killed
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
+from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target
 from metasched.workload import Workload
 
@@ -18,56 +19,82 @@ _ENVIRONMENT = {"TVM_THREAD_POOL_SPIN_COUNT": "20000", "OPENBLAS_THREAD_TIMEOUT"
 
 
 class RunnerClient:
+    """A runner that is killed from outside is started again, and its work repeated."""
+
     def __init__(self, target: Target, timeout: float | None = None) -> None:
-        self._target, self._timeout = target, timeout
+        self.target, self._timeout = target, timeout
         self._worker = Worker("metasched.measure.runner:Runner", target, environment=_ENVIRONMENT)
         self._prepared: Workload | None = None
+        self._entered: dict[Hashable, Artifact | VendorCall] = {}
 
     def warm_up(self) -> None:
-        self._worker.start()
+        if not self._worker.running:
+            self._prepared = None
+            self._worker.start()
+
+    def library(self) -> str | None:
+        """The vendor library on this runner's machine."""
+        return library_version(self.target)
 
     def prepare(self, workload: Workload, afresh: bool = False) -> None:
         """Sets up operands and references, unless they are there. That drops the contenders entered."""
         if afresh or workload != self._prepared or not self._worker.running:
-            self._prepared = None
+            self._prepared, self._entered = None, {}
             try:
-                self._worker.call("prepare", workload, timeout=None)
+                again_if_killed(lambda: self._worker.call("prepare", workload, timeout=None))
             except MetaschedError as error:
                 self._worker.stop()
-                raise TuningError(f"cannot set up {workload} on {self._target}: {error}") from error
+                raise TuningError(f"cannot set up {workload} on {self.target}: {error}") from error
             self._prepared = workload
 
     @property
-    def intact(self) -> bool:
-        """Whether the contenders entered since `prepare` are still there."""
-        return self._prepared is not None and self._worker.running
+    def entered(self) -> list[Hashable]:
+        """The contenders that the runner holds."""
+        return list(self._entered) if self._prepared is not None and self._worker.running else []
 
     def screen(self, workload: Workload, source: Artifact | VendorCall) -> Measurement:
         return self._measure(workload, source, "screen")
 
     def enter(self, workload: Workload, key: Hashable, source: Artifact | VendorCall) -> Measurement:
-        return self._measure(workload, source, "enter", key)
+        measurement = self._measure(workload, source, "enter", key)
+        if measurement.status is Status.OK:
+            self._entered[key] = source
+        return measurement
 
     def race(
         self, workload: Workload, keys: Sequence[Hashable], seconds: float, cold: bool
     ) -> tuple[list[RaceEntry], str]:
         timeout = seconds + 2 * len(keys) * self._trial_timeout(workload)
+        contenders = dict(self._entered)
+
+        def attempt() -> Any:
+            for key in [key for key in contenders if key not in self.entered]:
+                if error := self.enter(workload, key, contenders[key]).error:
+                    raise MetaschedError(error)
+            return self._worker.follow_up("race", keys, seconds, cold, timeout=timeout)
+
         try:
-            entries, method = self._worker.call("race", keys, seconds, cold, timeout=timeout)
+            entries, method = again_if_killed(attempt)
         except MetaschedError as error:
             self._worker.stop()
             raise TuningError(f"the finalists of {workload} could not be re-timed: {error}") from error
         return entries, method
 
     def _trial_timeout(self, workload: Workload) -> float:
-        calls, rate = 6, _SLOWEST_FLOPS[self._target.kind]
+        calls, rate = 6, _SLOWEST_FLOPS[self.target.kind]
         return self._timeout or round(10 + calls * (workload.flops + 8 * workload.bytes_moved) / rate)
 
     def _measure(self, workload: Workload, source: Artifact | VendorCall, *request: Any) -> Measurement:
-        self.prepare(workload)
         timeout = self._trial_timeout(workload) + _LIBRARY_LOAD_SECONDS * isinstance(source, VendorCall)
+
+        def attempt() -> Any:
+            self.prepare(workload)
+            return self._worker.follow_up(*request, source, timeout=timeout)
+
         try:
-            measurement: Measurement = self._worker.call(*request, source, timeout=timeout)
+            measurement: Measurement = again_if_killed(attempt)
+        except TuningError:
+            raise
         except WorkerTimeout as error:
             measurement = Measurement(Status.TIMEOUT, error=f"{error}; --timeout (timeout=) allows more")
         except WorkerDied as error:
@@ -78,6 +105,10 @@ class RunnerClient:
             # A GPU fault is sticky, and a wrong kernel may have written anywhere.
             self._worker.stop()
         return measurement
+
+    def kill(self) -> None:
+        """For good, and from any thread."""
+        self._worker.kill()
 
     def close(self) -> None:
         self._worker.stop()

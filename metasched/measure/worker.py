@@ -4,6 +4,7 @@ The process is a fresh interpreter: forking breaks CUDA and TVM's threads, and `
 import the user's script again.
 """
 
+import errno
 import json
 import os
 import signal
@@ -12,13 +13,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from metasched.errors import MetaschedError, TuningError
+from metasched.measure import scratch
 
 # The parent's import path comes first, so that the worker runs the very same packages.
 _BOOT = (
@@ -26,14 +29,29 @@ _BOOT = (
     "from metasched.measure.worker_main import serve; serve(*sys.argv[2:])"
 )
 _START_SECONDS = 300
+_SHUT_DOWN = "the worker was shut down"
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+T = TypeVar("T")
 
 
 class WorkerDied(MetaschedError):
     """The process ended during a call."""
 
 
+class WorkerKilled(WorkerDied):
+    """By a signal from outside, so what it was doing is probably not to blame."""
+
+
 class WorkerTimeout(MetaschedError):
     """A call took too long, and the process was killed."""
+
+
+def again_if_killed(attempt: Callable[[], T]) -> T:
+    """Only the second kill counts: then it is likely the work itself that runs out of memory."""
+    try:
+        return attempt()
+    except WorkerKilled:
+        return attempt()
 
 
 class Worker:
@@ -56,13 +74,15 @@ class Worker:
         self.stop()
         with self._lock:
             if self._closed:
-                raise WorkerDied("the worker was shut down")
+                raise TuningError(_SHUT_DOWN)
             ours, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            # A killed process cannot clean up, so its temporary files go into a folder of ours.
-            self._scratch = tempfile.TemporaryDirectory(prefix="metasched-", ignore_cleanup_errors=True)
+            # A killed process cannot clean up, so its temporary files go into a folder that we know.
+            self._scratch = scratch.new_name()
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-            arguments = [path, self._factory, str(theirs.fileno()), str(os.getpid()), self._scratch.name]
+            arguments = [path, self._factory, str(theirs.fileno()), str(os.getpid()), self._scratch]
+            self._connection, self._ready = Connection(ours.detach()), False
+            self._connection.send_bytes(cloudpickle.dumps(self._arguments))
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _BOOT, *arguments],
@@ -70,17 +90,17 @@ class Worker:
                     stdout=self._log,
                     stderr=self._log,
                     pass_fds=[theirs.fileno()],
-                    env={**os.environ, **self._environment, "TMPDIR": self._scratch.name},
+                    env={**os.environ, **self._environment, "TMPDIR": self._scratch},
                     start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
                 )
-            self._connection, self._ready = Connection(ours.detach()), False
-            self._connection.send_bytes(cloudpickle.dumps(self._arguments))
 
     def wait_until_ready(self) -> None:
         self.start()
         if not self._ready:
             try:
                 self._exchange(None, _START_SECONDS)
+            except WorkerKilled:
+                raise
             except MetaschedError as error:
                 self.stop()
                 raise TuningError(f"a worker could not start ({error}); run `metasched doctor`") from error
@@ -88,7 +108,18 @@ class Worker:
 
     def call(self, method: str, *arguments: Any, timeout: float | None) -> Any:
         self.wait_until_ready()
-        return self._exchange(cloudpickle.dumps((method, arguments)), timeout)
+        return self.follow_up(method, *arguments, timeout=timeout)
+
+    def follow_up(self, method: str, *arguments: Any, timeout: float | None) -> Any:
+        """For a call that needs what earlier ones set up: it fails where `call` would start a new process."""
+        try:
+            return self._exchange(cloudpickle.dumps((method, arguments)), timeout)
+        except MetaschedError as error:
+            # Compilers and loaders report this in their own words, and no kernel is at fault.
+            if os.strerror(errno.ENOSPC) in str(error):
+                folder = os.path.dirname(self._scratch)
+                raise TuningError(f"no space is left in {folder}; free some, or set TMPDIR") from error
+            raise
 
     def _exchange(self, request: bytes | None, timeout: float | None) -> Any:
         try:
@@ -98,9 +129,9 @@ class Worker:
                 raise WorkerTimeout(f"no result within {timeout:g} s")
             reply = cloudpickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError) as error:
-            cause = self._cause_of_death()
+            death = self._death()
             self.stop()
-            raise WorkerDied(cause) from error
+            raise death from error
         except BaseException:
             self.stop()  # its late answer would be taken for the next call's
             raise
@@ -108,26 +139,36 @@ class Worker:
             raise reply
         return reply
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> MetaschedError:
+        if self._closed:
+            return TuningError(_SHUT_DOWN)
         code = self._process.wait() if self._process else 0
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 2000))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return f"the process {ending}" + (f": {lines[-1][:300]}" if lines else "")
+        kind = WorkerKilled if -code in _FROM_OUTSIDE else WorkerDied
+        return kind(f"the process {ending}" + (f": {lines[-1][:300]}" if lines else ""))
 
     def stop(self) -> None:
         with self._lock:
             if self._process is not None:
-                self._process.kill()
+                _kill_group(self._process)
                 self._process.wait()
                 self._connection.close()
                 self._log.close()
-                self._scratch.cleanup()
+                scratch.remove(self._scratch)
                 self._process = None
 
     def kill(self) -> None:
-        """For good, and from any thread: a call in progress ends with `WorkerDied`."""
+        """For good, and from any thread: a call in progress ends with `TuningError`."""
         with self._lock:
             self._closed = True
             if self._process is not None:
-                self._process.kill()
+                _kill_group(self._process)
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """A builder's linker goes with it. Once the process is reaped, its number may be another's."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -3,9 +3,9 @@
 import os
 import pkgutil
 import resource
-import shutil
+import select
+import signal
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,13 +14,17 @@ from typing import Any
 import cloudpickle
 
 from metasched.errors import MetaschedError, summary
+from metasched.measure import scratch
 from metasched.measure.imports import keep_torch_out
 
 
-def serve(factory: str, descriptor: str, parent: str, scratch: str) -> None:
+def serve(factory: str, descriptor: str, parent: str, folder: str) -> None:
+    scratch.occupy(folder)
     keep_torch_out()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing candidate must not litter the user's folder
-    threading.Thread(target=_die_with_parent, args=(int(parent), scratch), daemon=True).start()
+    threading.Thread(
+        target=_die_with_parent, args=(int(parent), int(descriptor), folder), daemon=True
+    ).start()
     connection = Connection(int(descriptor))
     served: list[Any] = []
 
@@ -36,7 +40,7 @@ def serve(factory: str, descriptor: str, parent: str, scratch: str) -> None:
             reply = _outcome(partial(answer if served else create, connection.recv_bytes()))
             connection.send_bytes(cloudpickle.dumps(reply))
     except (EOFError, OSError):
-        _leave(scratch)
+        _leave(folder)
 
 
 def _outcome(job: Callable[[], Any]) -> Any:
@@ -48,14 +52,17 @@ def _outcome(job: Callable[[], Any]) -> Any:
         return MetaschedError(summary(error))
 
 
-def _die_with_parent(parent: int, scratch: str) -> None:
+def _die_with_parent(parent: int, descriptor: int, folder: str) -> None:
     """Even while the main thread hangs in a kernel. PR_SET_PDEATHSIG would follow the parent's thread."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    _leave(scratch)
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLRDHUP)
+    # A fork of the parent can keep the connection open.
+    while os.getppid() == parent and not hang_up.poll(200):
+        pass
+    _leave(folder)
 
 
-def _leave(scratch: str) -> None:
-    """The parent is gone, and cannot remove the folder that it made for this process."""
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
+def _leave(folder: str) -> None:
+    """The parent is gone, so nobody else will remove the folder or stop a linker."""
+    scratch.remove(folder)
+    os.killpg(os.getpid(), signal.SIGKILL)

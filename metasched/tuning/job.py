@@ -38,7 +38,7 @@ class Job:
             return
         start, bench, options = monotonic(), self.bench, self._options
         # The workers start while this process loads TVM.
-        bench.runner.warm_up()
+        bench.runners.warm_up()
         bench.builders.warm_up(trials - self.trials)
         from metasched.strategies import TuneContext
         from metasched.tuning.history import history

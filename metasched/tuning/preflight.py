@@ -2,7 +2,7 @@
 
 from metasched.compiler.nvrtc import include_folders, nvrtc_version
 from metasched.errors import BuildError, InputError, TargetError, TuningError
-from metasched.hardware import host_cpu, host_memory_bytes, local_gpu
+from metasched.hardware import device_memory_bytes, host_cpu, local_gpu
 from metasched.target import Target
 from metasched.version import tool_versions
 from metasched.workload import Workload
@@ -32,15 +32,11 @@ def check_toolchain(target: Target) -> None:
         check_cuda_compiler()
 
 
-def check_workload(workload: Workload, target: Target) -> None:
+def check_workload(workload: Workload, target: Target, memory_bytes: int | None = None) -> None:
+    """`memory_bytes` is for a device of another machine."""
     if not isinstance(workload, Workload):
         raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
-    if target.kind == "cuda":
-        from metasched.runtime.cuda_driver import gpu_memory_bytes
-
-        available = gpu_memory_bytes(target.index)
-    else:
-        available = host_memory_bytes()
+    available = memory_bytes or device_memory_bytes(target)
     if (needed := workload.bytes_to_check(target.kind == "cuda")) > available:
         raise InputError(
             f"tuning {workload} takes {needed / 2**30:.1f} GiB for operands and references, "

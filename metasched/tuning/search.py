@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from metasched.errors import BuildError
 from metasched.records import Baseline, Measurement, Record, Status
@@ -68,8 +70,8 @@ class Search:
         )
 
     def _measure(self, candidates: Sequence[Candidate], strategy: str) -> list[Measurement]:
-        """In slot order, so that a seed gives the same records; cut short when time runs out."""
-        bench, results = self._bench, []
+        """Those of the first candidates, if time runs out."""
+        bench, results = self._bench, list[Measurement]()
         # A GPU is timed while the builders go on. A CPU kernel needs their cores, so they take turns.
         overlap = bench.target.kind == "cuda"
         group = max(1, len(candidates)) if overlap else 2 * bench.builders.size + 2
@@ -80,21 +82,54 @@ class Search:
                 if not overlap:
                     wait(builds)
                 self._time_baseline()
-                for candidate, build in zip(chosen, builds, strict=True):
-                    results.append(self._trial(candidate, build, strategy))
-                    if self._out_of_time():
-                        return results
+                results += self._screen(chosen, builds, strategy)
             finally:
                 for build in builds:
                     build.cancel()
+            if self._out_of_time():
+                break
         return results
 
-    def _trial(self, candidate: Candidate, build: Future[Artifact], strategy: str) -> Measurement:
-        bench = self._bench
+    def _screen(
+        self, candidates: Sequence[Candidate], builds: Sequence[Future[Artifact]], strategy: str
+    ) -> list[Measurement]:
+        """Starts them in slot order, each when a device's last trial is committed.
+
+        So on one device a seed gives the same records, and no commit disturbs a CPU kernel.
+        """
+        waiting, results = deque(range(len(candidates))), {}
+        running: dict[Future[Measurement], int] = {}
         try:
-            measurement = bench.runner.screen(bench.workload, build.result())
+            while waiting or running:
+                next_build = (
+                    [builds[waiting[0]]] if waiting and len(running) < self._bench.runners.size else []
+                )
+                awaited: list[Future[Any]] = [*running, *next_build]
+                done = wait(awaited, return_when=FIRST_COMPLETED).done
+                if finished := next((future for future in running if future in done), None):
+                    index = running.pop(finished)
+                    results[index] = finished.result()
+                    self._commit(candidates[index], results[index], strategy)
+                    if self._out_of_time():
+                        waiting.clear()
+                else:
+                    running[self._start(next_build[0])] = waiting.popleft()
+        finally:
+            for future in running:
+                future.cancel()
+        return [results[index] for index in sorted(results)]
+
+    def _start(self, build: Future[Artifact]) -> Future[Measurement]:
+        try:
+            artifact = build.result()
         except BuildError as error:
-            measurement = Measurement(Status.BUILD_ERROR, error=str(error))
+            failed: Future[Measurement] = Future()
+            failed.set_result(Measurement(Status.BUILD_ERROR, error=str(error)))
+            return failed
+        return self._bench.screen(artifact)
+
+    def _commit(self, candidate: Candidate, measurement: Measurement, strategy: str) -> None:
+        bench = self._bench
         record = bench.database.add_trial(
             bench.workload,
             bench.target,
@@ -109,13 +144,12 @@ class Search:
         self._failures += measurement.status is not Status.OK
         self._best = min(filter(None, (self._best, measurement.seconds)), default=None)
         self.progress("measuring", record)
-        return measurement
 
     def _time_baseline(self) -> None:
         """Once, for the progress display."""
         if not self._baseline_timed:
             self._baseline_timed, bench = True, self._bench
             for call in default_calls(bench.workload, bench.target):
-                seconds = bench.runner.screen(bench.workload, call).seconds
+                seconds = bench.screen(call).result().seconds
                 if seconds and (self.baseline is None or seconds < self.baseline.seconds):
                     self.baseline = Baseline(call.name, seconds)

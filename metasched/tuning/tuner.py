@@ -3,30 +3,27 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
-from metasched.compiler.cache import DiskCache
 from metasched.database.store import Database, Location, opened
 from metasched.errors import TuningError
-from metasched.hardware import resolve_target, usable_cpus
+from metasched.hardware import resolve_target
 from metasched.integers import whole_number
-from metasched.measure.builder_pool import BuilderPool
-from metasched.measure.runner_client import RunnerClient
 from metasched.target import Target
 from metasched.tuning.job import Job
 from metasched.tuning.options import SearchOptions, parse_seconds
-from metasched.tuning.preflight import check_toolchain, check_workload
+from metasched.tuning.preflight import check_workload
 from metasched.tuning.results import ManyResults, Progress, TuneResult
 from metasched.tuning.scheduler import share_budget
+from metasched.tuning.site import local_site
 from metasched.tuning.workbench import Workbench
 from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.strategies import SearchStrategy
 
-_MAX_BUILDERS = 32
 Report = Callable[[Progress], None]
 
 
@@ -39,17 +36,14 @@ class Tuner:
         db: Database | Location = None,
         *,
         timeout: float | str | None = None,
+        all_gpus: bool = False,
     ) -> None:
-        self.target = resolve_target(target)
         trial_seconds = parse_seconds("timeout", timeout)
-        check_toolchain(self.target)
-        # On a GPU the runner and this process work while the builders do.
-        builders = usable_cpus() - 2 * (self.target.kind == "cuda" and usable_cpus() > 4)
-        self._resources = ExitStack()
-        self.database = self._resources.enter_context(opened(db))
-        self._resources.callback(DiskCache().trim)
-        self._builders = self._resources.enter_context(BuilderPool(min(builders, _MAX_BUILDERS)))
-        self._runner = self._resources.enter_context(closing(RunnerClient(self.target, trial_seconds)))
+        with ExitStack() as resources:
+            self._site = resources.enter_context(local_site(target, trial_seconds, all_gpus))
+            self.target = self._site.target
+            self.database = resources.enter_context(opened(db))
+            self._resources = resources.pop_all()
 
     def close(self) -> None:
         self._resources.close()
@@ -60,10 +54,15 @@ class Tuner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def check(self, workload: Workload) -> None:
+        """Raises `InputError` if the workload does not fit the target."""
+        check_workload(workload, self.target, self._site.memory_bytes)
+
     def _job(self, workload: Workload, options: SearchOptions, progress: Report | None) -> Job:
-        check_workload(workload, self.target)
+        self.check(workload)
+        site = self._site
         bench = Workbench(
-            workload, self.target, self.database, self._builders, self._runner, options.own_spaces
+            workload, site.target, self.database, site.builders, site.runners, options.own_spaces
         )
         return Job(bench, options, progress or (lambda _: None))
 
@@ -119,12 +118,14 @@ def tune(
     db: Database | Location = None,
     *,
     timeout: float | str | None = None,
+    all_gpus: bool = False,
     **options: Any,
 ) -> TuneResult:
     """Searches for the fastest kernel, stores every trial in `db`, and returns the best.
 
     `trials` is the total for this workload and target, stored ones included: 64 unless `time` is given.
-    `timeout` bounds one candidate's run. Further options:
+    `timeout` bounds one candidate's run. `all_gpus` measures on every GPU of the target's model.
+    Further options:
 
     - `time`: when the search stops, as seconds or `"3m"`; the final race follows it.
     - `trials_per_iter`, `threads`: candidates in a batch, and the threads that sample them.
@@ -133,5 +134,5 @@ def tune(
     - `race_again`: re-time the finalists even if nothing new was tried.
     """
     check_workload(workload, resolved := resolve_target(target))
-    with Tuner(resolved, db, timeout=timeout) as tuner:
+    with Tuner(resolved, db, timeout=timeout, all_gpus=all_gpus) as tuner:
         return tuner.tune(workload, strategy, trials, seed, **options)

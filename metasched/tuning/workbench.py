@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from metasched.database import Database
-from metasched.measure.builder_pool import BuilderPool
-from metasched.measure.runner_client import RunnerClient
-from metasched.records import Decisions
+from metasched.measure.builder_pool import Builders
+from metasched.measure.runner_pool import Runners
+from metasched.records import Decisions, Measurement, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.workload import Workload
@@ -22,9 +23,12 @@ class Workbench:
     workload: Workload
     target: Target
     database: Database
-    builders: BuilderPool
-    runner: RunnerClient
+    builders: Builders
+    runners: Runners
     own_spaces: Mapping[str, "Space"]  # the user's, which builders cannot find by name
 
     def build(self, space: str, decisions: Decisions) -> Future[Artifact]:
         return self.builders.submit(self.workload, self.target, self.own_spaces.get(space, space), decisions)
+
+    def screen(self, source: Artifact | VendorCall) -> Future[Measurement]:
+        return self.runners.submit(methodcaller("screen", self.workload, source))

@@ -1,0 +1,62 @@
+"""Contenders are checked and raced as one task, so that all their times come from one device."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from metasched.measure.runner_client import RunnerClient
+from metasched.records import Measurement, RaceEntry, Status, VendorCall
+from metasched.runtime.artifact import Artifact
+from metasched.workload import Workload
+
+Sources = Mapping[Hashable, Artifact | VendorCall]
+
+IN_FINAL = 3
+_HEAT_SECONDS = {"cpu": 1.5, "cuda": 0.3}
+_FINAL_SECONDS = {"cpu": 2.0, "cuda": 0.5}
+
+
+@dataclass(frozen=True)
+class Standings:
+    """`entries` is empty if nothing was worth racing."""
+
+    failures: Mapping[Hashable, Measurement]
+    entries: list[RaceEntry]
+    method: str = ""
+
+
+def hold_heat(workload: Workload, sources: Sources, runner: RunnerClient) -> Standings:
+    """A short race, fastest first."""
+    entered, failures = _enter(workload, sources, runner)
+    return Standings(failures, _heat(workload, entered, runner) if entered else [])
+
+
+def hold_final(
+    workload: Workload, kernels: Sources, vendors: Sources, champion: int | None, runner: RunnerClient
+) -> Standings:
+    """Many kernels run a heat first. Its winners meet the champion and the vendor library."""
+    entered, failures = _enter(workload, {**kernels, **vendors}, runner)
+    if not (generated := [key for key in entered if key in kernels]):
+        return Standings(failures, [])
+    if len(generated) > IN_FINAL:
+        kept = [entry.trial_id for entry in _heat(workload, generated, runner)[:IN_FINAL]] + [champion]
+        entered = [key for key in entered if key in kept or key in vendors]
+    return Standings(failures, *runner.race(workload, entered, _FINAL_SECONDS[runner.target.kind], cold=True))
+
+
+def _enter(
+    workload: Workload, sources: Sources, runner: RunnerClient
+) -> tuple[list[Hashable], dict[Hashable, Measurement]]:
+    """Those that pass, and the rest. A failure can take the runner with it; then the others enter again."""
+    entered, failures = list[Hashable](), dict[Hashable, Measurement]()
+    runner.prepare(workload, afresh=True)
+    while waiting := [key for key in sources if key not in entered and key not in failures]:
+        outcome = runner.enter(workload, waiting[0], sources[waiting[0]])
+        if outcome.status is not Status.OK:
+            failures[waiting[0]] = outcome
+        entered = runner.entered
+    return entered, failures
+
+
+def _heat(workload: Workload, keys: list[Hashable], runner: RunnerClient) -> list[RaceEntry]:
+    entries, _ = runner.race(workload, keys, _HEAT_SECONDS[runner.target.kind], cold=False)
+    return sorted(entries, key=lambda entry: entry.seconds)

@@ -1,0 +1,47 @@
+"""Where kernels are built and measured."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from metasched.compiler.cache import DiskCache
+from metasched.hardware import device_memory_bytes, local_gpus, resolve_target, usable_cpus
+from metasched.measure import scratch
+from metasched.measure.builder_pool import BuilderPool, Builders
+from metasched.measure.runner_client import RunnerClient
+from metasched.measure.runner_pool import LocalDevice, RunnerPool, Runners, SoleRunner
+from metasched.target import Target
+from metasched.tuning.preflight import check_toolchain
+
+_MAX_BUILDERS = 32
+
+
+@dataclass(frozen=True)
+class Site:
+    target: Target
+    builders: Builders
+    runners: Runners
+    memory_bytes: int  # of one device
+
+
+@contextmanager
+def local_site(name: str | Target, timeout: float | None, all_gpus: bool) -> Iterator[Site]:
+    """With `all_gpus`, every GPU of the target's model measures."""
+    target = resolve_target(name)
+    check_toolchain(target)
+    scratch.sweep()
+    several = all_gpus and target.kind == "cuda"
+    devices = [gpu for gpu in local_gpus() if gpu == target] if several else [target]
+    # On GPUs the runners and this process work while the builders do.
+    busy = (1 + len(devices)) * (target.kind == "cuda" and usable_cpus() > 4)
+    with ExitStack() as resources:
+        resources.callback(DiskCache().trim)
+        builders = resources.enter_context(BuilderPool(min(max(1, usable_cpus() - busy), _MAX_BUILDERS)))
+        runners: Runners
+        if several:
+            runners = pool = resources.enter_context(closing(RunnerPool()))
+            for device in devices:
+                pool.add(LocalDevice(RunnerClient(device, timeout)))
+        else:
+            runners = SoleRunner(resources.enter_context(closing(RunnerClient(target, timeout))))
+        yield Site(target, builders, runners, min(map(device_memory_bytes, devices)))
