@@ -122,6 +122,10 @@ class Body:
         self._statement(block.body, scope)
 
     def _read(self, expression: Any, scope: _Scope) -> Any:
+        for call in find_all(expression, tvm.ir.Call):
+            if not _is_transparent(call):
+                name = operator_name(call) or "another function"
+                raise Unsupported(f"calls {name}, whose effects cannot be checked; use loads and stores")
         resolved = self._resolved(expression)
         self._note_loads(resolved, scope)
         return resolved
@@ -138,9 +142,6 @@ class Body:
                 self._note_loads(chosen, scope.given(condition))
                 self._note_loads(otherwise, scope.given(tirx.Not(condition)))
                 return tvm_ffi.WalkResult.SKIP
-            elif not _is_transparent(node):
-                name = operator_name(node) or "another function"
-                raise Unsupported(f"calls {name}, whose effects cannot be checked; use loads and stores")
             return tvm_ffi.WalkResult.ADVANCE
 
         tvm_ffi.structural_walk(expression, ((tvm.ir.TensorLoad, tvm.ir.Call), note), order="pre")
