@@ -18,6 +18,7 @@ from metasched.records import Record, Status
 from metasched.target import Target
 from metasched.version import VERSION
 from metasched.workload import Matmul
+from metasched.workload.derived import backward, buckets, truncated
 
 if TYPE_CHECKING:
     from metasched.database import Database
@@ -52,12 +53,15 @@ __all__ = [
     "TuneResult",
     "Tuner",
     "TuningError",
+    "backward",
+    "buckets",
     "load",
     "matmul",
     "quiet",
     "read_shapes",
     "record",
     "sample",
+    "truncated",
     "tune",
 ]
 

@@ -53,6 +53,8 @@ def _any_workload(chance, largest):
             workload = replace(
                 workload, **{f"stride_{name}": chance.choice((padded, padded if name == "c" else 0))}
             )
+    if chance.random() < 0.4 and workload.batch == 1 and not workload.transposed("a"):
+        workload = replace(workload, min_m=chance.choice((1, chance.randint(1, workload.m))))
     return workload
 
 

@@ -78,7 +78,12 @@ def assert_close(workload, result, expected):
 
 
 def assert_computes(kernel, seed=0):
-    workload = kernel.workload
+    least, most = kernel.workload.min_m or kernel.workload.m, kernel.workload.m
+    for m in {least, most, int(np.random.default_rng(seed).integers(least, most + 1))}:
+        _assert_computes(kernel, kernel.workload.at(m), seed)
+
+
+def _assert_computes(kernel, workload, seed):
     arrays = make_operands(workload, seed)
     expected = expected_result(workload, arrays)
     out = arrays.pop("c")

@@ -10,9 +10,11 @@ from oracle import build, kernel_of
 from processes import run
 
 import metasched
-from metasched import Database, InputError, Kernel, Matmul
-from metasched.dispatch import selection
-from metasched.dispatch.views import Product, result_shape
+from metasched import Database, InputError, Kernel, Matmul, Status
+from metasched.dispatch import product, selection
+from metasched.dispatch.operands import result_shape
+from metasched.dispatch.views import Product
+from metasched.records import Measurement
 from metasched.runtime.arrays import NumpyArrays
 from metasched.shape_files import count_workloads
 
@@ -42,13 +44,11 @@ VIEWS = {
 @pytest.mark.parametrize("case", VIEWS)
 def test_views_become_workloads(case, cpu):
     a, b, workload = VIEWS[case]
-    product = Product.of(NumpyArrays(), a, b)
-    assert product.workload == workload
-    assert case == "broadcast" or (np.shares_memory(product.a, a) and np.shares_memory(product.b, b))
+    found = Product.of(NumpyArrays(), a, b)
+    assert found.workload == workload
+    assert case == "broadcast" or (np.shares_memory(found.a, a) and np.shares_memory(found.b, b))
     kernel = kernel_of(workload, cpu, build(workload, cpu, *metasched.sample(workload, cpu, 1)))
-    np.testing.assert_array_equal(
-        kernel(product.a, product.b).reshape(result_shape(a, b)), a @ b, strict=True
-    )
+    np.testing.assert_array_equal(kernel(found.a, found.b).reshape(result_shape(a, b)), a @ b, strict=True)
 
 
 class Foreign:
@@ -101,19 +101,21 @@ def test_a_miss_warns_once_with_a_command_that_works(db, caplog):
 
 
 def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch):
-    searches, calls, run_kernel = [], [], Kernel.__call__
+    searches = []
 
     def short_search(*arguments, **options):
         searches.append(metasched.tune(*arguments, trials=1, **options))
 
     monkeypatch.setattr(selection, "tune", short_search)
-    monkeypatch.setattr(Kernel, "__call__", lambda *arguments: calls.append(1) or run_kernel(*arguments))
+    monkeypatch.setattr(product, "library_product", None)
     a, b = numbers(11, 12), numbers(12, 13)
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: metasched.matmul(a, b, db=db, autotune=True), range(4)))
-    monkeypatch.setattr(selection, "load", None)
     results.append(metasched.matmul(a, b, db=db))
-    assert (len(searches), len(calls)) == (1, 5)
+    monkeypatch.setattr(selection, "load", None)
+    monkeypatch.setattr(selection, "opened", None)
+    results.append(metasched.matmul(a, b, db=db))
+    assert len(searches) == 1
     assert all((result == a @ b).all() for result in results)
 
 
@@ -154,7 +156,7 @@ def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
     x = torch.randn(2, 4, 16, device=target.kind)
     expected, names = model(x), list(model.state_dict())
     outcome = tune_linear_layers(model, [x], db, trials=1)
-    assert outcome.counts == {Matmul(8, 16, 16, layout="nt"): 2}
+    assert outcome.counts == {Matmul(8, 16, 16, layout="nt", epilogue="bias"): 2}
     assert (type(linear), list(model.state_dict())) == (TunedLinear, names)
     assert selection.tuned_kernel(*outcome.counts, "cpu" if target.kind == "cpu" else "cuda:0", db, False)
 
@@ -164,3 +166,92 @@ def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
         torch.library.opcheck(matmul, (x.requires_grad_(), linear.weight.detach().T.requires_grad_(), db))
     with pytest.raises(InputError, match="move one"):
         metasched.matmul(x, numbers(16, 2))
+
+
+def tuned_without_a_race(workload, target, db):
+    """So that the generated kernel runs, even where the library would win."""
+    (candidate,) = metasched.sample(workload, target, 1)
+    with Database(db) as database:
+        timed = Measurement(Status.OK, 1e-6)
+        database.add_trial(
+            workload, target, candidate.space.name, candidate.decisions, timed, trace="", strategy="test"
+        )
+
+
+def test_warm_calls_skip_the_checks_only_for_like_operands(cpu, db, monkeypatch):
+    a, b, bias = numbers(2, 3, 8), numbers(10, 8).T, numbers(10)
+    tuned_without_a_race(Matmul(6, 10, 8, layout="nt", epilogue="bias"), cpu, db)
+    checked, call = [], Kernel.__call__
+    monkeypatch.setattr(
+        Kernel, "__call__", lambda *given, **named: checked.append(1) or call(*given, **named)
+    )
+    unaligned = np.zeros(a.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(a.shape)
+    unaligned[...] = a
+    for left, shift, checks in [
+        (a, bias, 1),
+        (a + 1, bias * 2, 1),
+        (unaligned, bias, 2),
+        (a, numbers(20)[::2], 3),
+        (a, numbers(20)[::2], 4),
+        (a, bias, 4),
+    ]:
+        np.testing.assert_array_equal(
+            metasched.matmul(left, b, bias=shift, db=db), left @ b + shift, strict=True
+        )
+        assert len(checked) == checks
+    with pytest.raises(InputError, match="bias must have shape"):
+        metasched.matmul(a, b, bias=numbers(9), db=db)
+
+
+def test_out_of_any_layout(db):
+    a, b = numbers(2, 6, 8), numbers(8, 10)
+    with metasched.quiet():
+        for out in (numbers(10, 6, 2).T, numbers(2, 6, 20)[..., ::2], numbers(2, 7, 10)[:, 1:]):
+            expected = out + a @ b
+            assert metasched.matmul(a, b, out=out, accumulate=True, db=db) is out
+            np.testing.assert_array_equal(out, expected)
+    with pytest.raises(InputError, match="out must have shape"):
+        metasched.matmul(a, b, out=numbers(12, 10))
+
+
+def test_tensors_from_many_threads_streams_and_graphs(target, db):
+    torch = pytest.importorskip("torch")
+    # K is ragged, so the GPU kernel needs a workspace too.
+    workload = Matmul(96, 72, 67, dtype="f16", layout="nt", epilogue="bias")
+    tuned_without_a_race(workload, target, db)
+
+    def whole(*shape):
+        return torch.randint(-3, 4, shape, device=target.kind).half()
+
+    weight, bias, inputs = whole(72, 67), whole(72), [whole(96, 67) for _ in range(16)]
+    inputs.append(whole(96 * 67 + 1)[1:].view(96, 67))
+
+    def layer(x):
+        return metasched.matmul(x, weight.T, bias=bias, db=db)
+
+    def expected(x):
+        return (x.float() @ weight.float().T + bias).half()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(layer, inputs), map(expected, inputs)))
+    assert torch.equal(layer(inputs[0]._neg_view()), expected(-inputs[0]))
+    assert torch.equal(
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(inputs[0]), expected(inputs[0])
+    )
+    if target.kind == "cuda":
+        x, graph = inputs[0].clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = layer(x * 2)
+        x.copy_(inputs[1])
+        graph.replay()
+        assert torch.equal(y, expected(inputs[1] * 2))
+
+
+def test_the_gradient_of_a_bias(db):
+    torch = pytest.importorskip("torch")
+    operands = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4, 5), 5)
+    ]
+    with metasched.quiet():
+        assert torch.autograd.gradcheck(lambda a, b, bias: metasched.matmul(a, b, bias=bias, db=db), operands)
+        torch.library.opcheck(metasched.torch.matmul, (*operands[:2], db, False, operands[2]))

@@ -68,6 +68,9 @@ AWKWARD = [
     Matmul(257, 64, 128, layout="tn", lda=259),
     Matmul(8, 8, 8, batch=65536, dtype="f16"),
     Matmul(3, 5, 70001, dtype="bf16", layout="nt"),
+    Matmul(4, 96, 256, dtype="f16", layout="nt", epilogue="bias+mul", min_m=1),
+    Matmul(700, 264, 136, dtype="bf16", layout="nt", min_m=1),
+    Matmul(600, 131, 1100, accumulate=True, min_m=65),
     Matmul(70001, 3, 2, dtype="int8"),
     Matmul(1, 16, 24, dtype="uint32", epilogue="scale(2,-1)", accumulate=True),
     Matmul(5, 16, 1, dtype="int32", epilogue="scale(3,0)+relu+mul+relu"),
@@ -116,4 +119,4 @@ def test_cuda_spaces_compile_without_a_gpu(space, arch):
         assert artifact.binary.startswith(b"\x7fELF")
         assert artifact.launches[-1].kernel.startswith(workload.name)
         arguments = {name for launch in artifact.launches for name in launch.arguments}
-        assert arguments <= {*workload.operands, *artifact.tensor_maps, "workspace"}
+        assert arguments <= {*workload.operands, *artifact.tensor_maps, "workspace", "m"}

@@ -27,6 +27,11 @@ Epilogue = Annotated[
 ]
 Precision = Annotated[str | None, _option("tf32 lets tensor cores round float32 inputs.", _WORKLOAD)]
 Accumulate = Annotated[bool, _option("Add the result to C.", _WORKLOAD, "--accumulate")]
+Backward = Annotated[bool, _option("Also tune dA += dC @ B.T and dB += A.T @ dC.", _WORKLOAD, "--backward")]
+SeqLen = Annotated[int | None, _option("Use only this much of the full-size buffers.", _MEMORY)]
+SeqDims = Annotated[
+    str | None, _option("What --seq-len truncates: m (the default), n, k, or several as in mn.", _MEMORY)
+]
 Pitch = Annotated[int | None, _option("From one stored row to the next.", _MEMORY)]
 Stride = Annotated[int | None, _option("From one matrix of the batch to the next.", _MEMORY)]
 

@@ -11,7 +11,7 @@ import typer
 from metasched.cli import options as opt
 from metasched.cli.output import decisions_text, duration, number, print_json, print_table, ratio
 from metasched.cli.progress import show_progress
-from metasched.cli.workloads import rows_from
+from metasched.cli.workloads import rows_from, with_passes
 from metasched.errors import TuningError
 from metasched.hardware import resolve_target
 from metasched.shape_files import count_workloads
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 def tune(
     shapes: Annotated[
-        list[str] | None, typer.Argument(metavar="[MxNxK]", help="C[M,N] = A[M,K] @ B[K,N].")
+        list[str] | None,
+        typer.Argument(metavar="[MxNxK]", help="C[M,N] = A[M,K] @ B[K,N]. M may be a range: 1..4096."),
     ] = None,
     file: Annotated[Path | None, typer.Option("--from", help=opt.FORMATS)] = None,
     tokens: opt.Tokens = None,
@@ -36,6 +37,9 @@ def tune(
     epilogue: opt.Epilogue = None,
     precision: opt.Precision = None,
     accumulate: opt.Accumulate = False,
+    backward: opt.Backward = False,
+    seq_len: opt.SeqLen = None,
+    seq_dims: opt.SeqDims = None,
     lda: opt.Pitch = None,
     ldb: opt.Pitch = None,
     ldc: opt.Pitch = None,
@@ -74,7 +78,7 @@ def tune(
         stride_b=stride_b,
         stride_c=stride_c,
     )
-    counts = count_workloads(rows)
+    counts = count_workloads(with_passes(rows, seq_len, seq_dims, backward))
     settings: dict[str, Any] = {
         "strategy": strategy,
         "trials": trials,
@@ -92,7 +96,7 @@ def tune(
     for workload in counts:
         check_workload(workload, device)
     many = len(counts) > 1 or file is not None
-    title = f"{f'{len(counts)} workloads' if len(counts) > 1 else rows[0].workload} on {device}"
+    title = f"{f'{len(counts)} workloads' if len(counts) > 1 else next(iter(counts))} on {device}"
     with Tuner(device, db, timeout=timeout) as tuner:
         with show_progress(
             title, trials if time else budget.trials, name_workloads=len(counts) > 1

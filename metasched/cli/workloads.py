@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from metasched.errors import InputError
 from metasched.shape_files import ShapeRow, read_shapes
-from metasched.workload import Matmul, parse_shape
+from metasched.workload import Matmul
+from metasched.workload.derived import backward, buckets, truncated
+from metasched.workload.matmul import parse_sizes
 
 
 def rows_from(
@@ -21,6 +24,22 @@ def rows_from(
         raise InputError("--tokens is for a model's config.json; name one with --from")
     if tokens and not re.fullmatch(r" *[1-9][0-9]{0,9}( *, *[1-9][0-9]{0,9})* *", tokens):
         raise InputError(f"--tokens takes positive whole numbers such as 1,16,2048, not {tokens!r}")
-    rows = [ShapeRow(Matmul(*parse_shape(shape), **given)) for shape in shapes]
+    rows = [ShapeRow(Matmul(**parse_sizes(shape), **given)) for shape in shapes]
     counts = list(dict.fromkeys(map(int, tokens.split(",")))) if tokens else []
-    return rows + (read_shapes(file, tokens=counts, skip_bad_rows=skip_bad_rows, **given) if file else [])
+    rows += read_shapes(file, tokens=counts, skip_bad_rows=skip_bad_rows, **given) if file else []
+    return [replace(row, workload=bucket) for row in rows for bucket in buckets(row.workload)]
+
+
+def with_passes(
+    rows: Sequence[ShapeRow], seq_len: int | None, seq_dims: str | None, gradients: bool
+) -> list[ShapeRow]:
+    """Each row truncated to the sequence length, and followed by its gradients' products."""
+    if seq_dims and seq_len is None:
+        raise InputError("--seq-dims says what --seq-len truncates; give that too")
+    found = []
+    for row in rows:
+        forward = row.workload if seq_len is None else truncated(row.workload, seq_len, seq_dims or "m")
+        found += [
+            replace(row, workload=each) for each in (forward, *(backward(forward) if gradients else ()))
+        ]
+    return found

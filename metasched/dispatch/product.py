@@ -1,74 +1,133 @@
 """The product of two arrays, by the fastest implementation that has been measured for it."""
 
+import os
 import sys
 from typing import Any
 
 import numpy as np
 
 from metasched.database.store import Database, Location
-from metasched.dispatch.recording import note_call
+from metasched.dispatch.fallback import library_product
+from metasched.dispatch.operands import as_array, check_operands, needs_operator
+from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import tuned_kernel
-from metasched.dispatch.views import Product, as_array, result_shape
-from metasched.errors import InputError, NotTunedError
-from metasched.runtime.arrays import arrays_like
-from metasched.workload import DType, dtype_of
+from metasched.dispatch.views import Product
+from metasched.errors import InputError
+from metasched.runtime.arrays import Arrays, arrays_like
+from metasched.runtime.kernel import Kernel
+from metasched.runtime.shortcut import Shortcut, shortcut
+from metasched.workload import dtype_of
+
+_MAX_SHORTCUTS = 1 << 16
+# By all that decided the kernel, with the number of races that this process had added by then.
+_shortcuts: dict[tuple[Any, ...], tuple[int, Shortcut]] = {}
 
 
-def matmul(a: Any, b: Any, *, db: Database | Location = None, autotune: bool = False) -> Any:
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+    db: Database | Location = None,
+    autotune: bool = False,
+) -> Any:
     """`numpy.matmul` for NumPy arrays, torch tensors and other DLPack tensors of one dtype and device.
 
-    int8 gives int32, and fp8 gives bfloat16. A workload that `db` does not hold is tuned with `autotune`;
-    otherwise it goes to the array's own library, with one warning that names the command to tune it.
+    int8 gives int32, and fp8 gives bfloat16. `bias` is added to every row, and `accumulate` adds the result
+    to `out`. A workload that `db` does not hold is tuned with `autotune`; otherwise it goes to the array's
+    own library, with one warning that names the command to tune it.
     """
-    a, b = as_array(a), as_array(b)
-    arrays, other = arrays_like(a), arrays_like(b)
-    if type(arrays) is not type(other) or arrays.gpu != other.gpu:
-        raise InputError(f"a is {_whereabouts(a)} and b is {_whereabouts(b)}; move one of them")
-    if a.dtype != b.dtype:
-        raise InputError(f"a has dtype {a.dtype} and b has {b.dtype}; convert one of them")
-    shape = result_shape(a, b)
+    if type(a) is not np.ndarray and needs_operator(a, b, bias):
+        from metasched.dispatch.torch_op import through_operator
+
+        return through_operator(a, b, bias, out, accumulate, db, autotune)
+    return dispatch(a, b, bias, out, accumulate, db, autotune)
+
+
+def dispatch(
+    a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Database | Location, autotune: bool
+) -> Any:
+    key = None if out is not None or accumulate else _likeness(a, b, bias, db)
+    if key and not recordings:
+        races, run = _shortcuts.get(key, (-1, None))
+        if run and races == Database.races_added.total() and (c := run(a, b, bias)) is not None:
+            return c
+    return _checked_product(as_array(a), as_array(b), bias, out, accumulate, db, autotune, key)
+
+
+def _likeness(a: Any, b: Any, bias: Any, db: Database | Location) -> tuple[Any, ...] | None:
+    """Equal for two calls that differ only in their addresses."""
+    kinds = type(a), type(b), type(bias), db or os.environ.get("METASCHED_DB")
     try:
-        dtype = dtype_of(a.dtype)
-    except InputError:
-        return a @ b  # nothing could be tuned for it
-    if 0 in a.shape or 0 in b.shape or not getattr(a.dtype, "isnative", True):
-        return _fall_back(a, b, dtype)
-    if not isinstance(a, np.ndarray) and _needs_operator(a, b):
-        from metasched.dispatch.torch_op import differentiable_matmul
+        if kinds[0] is np.ndarray:
+            of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)
+            return kinds, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, of_bias
+        if a.is_neg() or b.is_neg() or (bias is not None and bias.is_neg()):
+            return None
+        of_bias = None if bias is None else (bias.shape, bias.stride(), (bias.dtype, bias.device))
+        return kinds, a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device, of_bias
+    except (AttributeError, RuntimeError):  # of another library, or sparse
+        return None
 
-        return differentiable_matmul(a, b, db, autotune)
 
-    product = Product.of(arrays, a, b)
+def _checked_product(
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    accumulate: bool,
+    db: Database | Location,
+    autotune: bool,
+    key: tuple[Any, ...] | None,
+) -> Any:
+    bias, out = (None if each is None else as_array(each) for each in (bias, out))
+    shape, arrays = check_operands(a, b, bias, out, accumulate), arrays_like(a)
+    if not _tunable(a, b):
+        return _deliver(library_product(a, b, bias), out, accumulate)
+    races, product = Database.races_added.total(), Product.of(arrays, a, b, bias is not None, out, accumulate)
     note_call(product.workload)
-    kernel = tuned_kernel(
-        product.workload, "cpu" if arrays.gpu is None else f"cuda:{arrays.gpu}", db, autotune
-    )
-    if kernel is None:
-        return _fall_back(a, b, dtype)
-    return kernel(product.a, product.b).reshape(shape)[()]
+    device = "cpu" if arrays.gpu is None else f"cuda:{arrays.gpu}"
+    if (kernel := tuned_kernel(product.workload, device, db, autotune)) is None:
+        return _deliver(library_product(a, b, bias), out, accumulate)
+
+    if key and shape and (run := _shortcut_for(kernel, product, arrays, a, b, bias, shape)):
+        if len(_shortcuts) >= _MAX_SHORTCUTS:
+            _shortcuts.clear()
+        _shortcuts[key] = races, run
+    c = kernel(product.a, product.b, out=product.c, **({} if bias is None else {"bias": bias}))
+    if product.c is None:
+        return _deliver(c.reshape(shape)[()], out, accumulate)
+    return out
 
 
-def _whereabouts(array: Any) -> str:
-    return "a NumPy array" if isinstance(array, np.ndarray) else f"a tensor on {array.device}"
+def _tunable(a: Any, b: Any) -> bool:
+    try:
+        dtype_of(a.dtype)
+    except InputError:
+        return False
+    return 0 not in (*a.shape, *b.shape) and getattr(a.dtype, "isnative", True)
 
 
-def _needs_operator(a: Any, b: Any) -> bool:
-    torch = sys.modules["torch"]
-    return bool(torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
+def _shortcut_for(
+    kernel: Kernel, product: Product, arrays: Arrays, a: Any, b: Any, bias: Any, shape: tuple[int, ...]
+) -> Shortcut | None:
+    torch, workload = sys.modules.get("torch"), product.workload
+    plain = (np.ndarray, *((torch.Tensor, torch.nn.Parameter) if torch else ()))
+    if any(type(each) not in plain for each in (a, b, *(() if bias is None else (bias,)))):
+        return None
+    if kernel.name == "cuBLAS" and workload.out_dtype == workload.dtype:
+        return lambda a, b, _: a @ b  # the same call, with less Python before it
+    views = {"a": product.a, "b": product.b, **({} if bias is None else {"bias": bias})}
+    viewed = all(arrays.address(x) == arrays.address(view) for x, view in ((a, product.a), (b, product.b)))
+    if not viewed or workload.in_type.scaled or not kernel.takes_in_place(views):
+        return None
+    return shortcut(kernel, workload, arrays, shape)
 
 
-def _fall_back(a: Any, b: Any, dtype: DType) -> Any:
-    """The array's own product where that sums as widely as ours; else the same on widened operands."""
-    wide, out = dtype.accumulator, dtype_of(dtype.default_out_name)
-    if isinstance(a, np.ndarray):
-        product = np.matmul(a.astype(wide.numpy, copy=False), b.astype(wide.numpy, copy=False))
-        return product.astype(out.numpy, copy=False)
-    torch = sys.modules["torch"]
-    if dtype.is_float and not dtype.scaled:
-        return a @ b
-    if dtype.size == 1:  # float64 holds these sums exactly, and PyTorch multiplies it on every device
-        product = a.double() @ b.double()
-        return (product if dtype.is_float else product.long()).to(getattr(torch, out.name))
-    if a.is_cuda:
-        raise NotTunedError(f"no library multiplies {dtype.name} on a GPU; tune it, or pass autotune=True")
-    return (a.long() @ b.long()).to(a.dtype)
+def _deliver(result: Any, out: Any, accumulate: bool) -> Any:
+    if out is None:
+        return result
+    out[...] = out + result if accumulate else result
+    return out

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metasched.workload import Matmul
 
-_recordings: list[Counter[Matmul]] = []
+recordings: list[Counter[Matmul]] = []
 _lock = threading.Lock()
 
 
@@ -21,18 +21,18 @@ def record(path: str | os.PathLike[str] | None = None) -> Iterator[Counter[Matmu
     # Opened first, so that a bad path fails before the program has run.
     with Path(path or os.devnull).open("a") as file:
         with _lock:
-            _recordings.append(counts)
+            recordings.append(counts)
         try:
             yield counts
         finally:
             with _lock:
-                _recordings[:] = [each for each in _recordings if each is not counts]
+                recordings[:] = [each for each in recordings if each is not counts]
             for workload, count in counts.items():
                 print(json.dumps({"workload": workload.describe(), "count": count}), file=file)
 
 
 def note_call(workload: Matmul) -> None:
-    if _recordings:
+    if recordings:
         with _lock:
-            for counts in _recordings:
+            for counts in recordings:
                 counts[workload] += 1

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import shlex
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from metasched.database.store import Database, Location
+from metasched.database.store import Database, Location, opened
 from metasched.errors import InputError, NotTunedError, TuningError
 from metasched.hardware import resolve_target
 from metasched.paths import default_database
@@ -48,8 +49,13 @@ def quiet() -> Iterator[None]:
 
 
 def tuned_kernel(workload: Matmul, device: str, db: Database | Location, autotune: bool) -> Kernel | None:
-    """The database is asked once, and again only after this process has tuned the workload."""
-    key = workload, device, db or default_database()
+    """The database is asked once, and again only after this process has tuned something."""
+    db_key = db if isinstance(db, Database) else os.fspath(db or default_database())
+    stored = _stored_like(workload.n, workload.k, device, db_key, Database.races_added.total())
+    covering = (each for each in stored if each.min_m and each.covers(workload))
+    if workload not in stored:
+        workload = min(covering, key=lambda each: each.m - (each.min_m or 0), default=workload)
+    key = workload, device, db_key
     choice = _choices.get(key) or _choices.setdefault(key, _Choice())
     with choice.lock:
         if choice.looked_up_at != Database.races_added[workload]:
@@ -70,6 +76,16 @@ def tuned_kernel(workload: Matmul, device: str, db: Database | Location, autotun
     return choice.kernel
 
 
+@functools.lru_cache(maxsize=4096)
+def _stored_like(n: int, k: int, device: str, db: Database | Location, races_added: int) -> set[Matmul]:
+    """For every M at once, so that a new batch size inside a tuned range needs no query."""
+    if not isinstance(db, Database) and not Database.exists(db):
+        return set()
+    with opened(db) as database:
+        records = database.best_records(target=_target(device), n=n, k=k)
+    return {record.workload for record in records if isinstance(record.workload, Matmul)}
+
+
 def _look_up(choice: _Choice, workload: Matmul, device: str, db: Database | Location) -> None:
     races = Database.races_added[workload]
     try:
@@ -83,7 +99,8 @@ def _tune_command(workload: Matmul, device: str, db: Database | Location) -> str
     words = ["metasched", "tune", f"{workload.m}x{workload.n}x{workload.k}"]
     for name, value in workload.describe(defaults=False).items():
         if name not in ("kind", "m", "n", "k"):
-            words += [f"--{name.replace('_', '-')}", str(value)]
+            words.append(f"--{name.replace('_', '-')}")
+            words += [] if value is True else ["+".join(value) if name == "epilogue" else str(value)]
     words += ["--target", device]
     if db is not None:
         words += ["--db", db.name if isinstance(db, Database) else Database.display_name(db)]

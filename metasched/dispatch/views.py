@@ -1,11 +1,10 @@
 """Turns the operands of `numpy.matmul` into a workload and views that are shaped as stored."""
 
 import functools
-import importlib
 import itertools
 import math
-import sys
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,35 +13,8 @@ from metasched.errors import InputError
 from metasched.runtime.arrays import Arrays
 from metasched.workload import Matmul
 
-_DLPACK_CPU = 1
 # Checking a workload's arguments takes longer than a small product.
 _workload = functools.lru_cache(maxsize=4096)(Matmul)
-
-
-def as_array(operand: Any) -> Any:
-    """Other libraries' tensors are taken without a copy: by NumPy on the CPU, and by PyTorch on a GPU."""
-    torch = sys.modules.get("torch")
-    if isinstance(operand, np.ndarray) or (torch is not None and isinstance(operand, torch.Tensor)):
-        return operand
-    if not hasattr(operand, "__dlpack__"):
-        return np.asarray(operand)
-    if operand.__dlpack_device__()[0] == _DLPACK_CPU:
-        return np.from_dlpack(operand)
-    try:
-        return importlib.import_module("torch").from_dlpack(operand)
-    except ImportError as error:
-        raise InputError("GPU tensors of other libraries are read through PyTorch; install it") from error
-
-
-def result_shape(a: Any, b: Any) -> tuple[int, ...]:
-    left, right = tuple(a.shape), tuple(b.shape)
-    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
-        raise InputError(f"cannot multiply the shapes {left} and {right}")
-    try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError as error:
-        raise InputError(f"the batch dimensions of {left} and {right} do not broadcast") from error
-    return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
 @dataclass(frozen=True)
@@ -50,9 +22,12 @@ class Product:
     workload: Matmul
     a: Any
     b: Any
+    c: Any  # None unless the caller's `out` can be written where it lies
 
     @classmethod
-    def of(cls, arrays: Arrays, a: Any, b: Any) -> "Product":
+    def of(
+        cls, arrays: Arrays, a: Any, b: Any, bias: bool = False, out: Any = None, accumulate: bool = False
+    ) -> "Product":
         """For operands that are not empty."""
         a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         if a.ndim > 2 and b.ndim == 2 and _rows_continue(arrays, a):
@@ -63,8 +38,17 @@ class Product:
         )
         m, k = a.shape[1:][:: 1 if a_letter == "n" else -1]
         n = b.shape[2 if b_letter == "n" else 1]
-        strides: dict[str, Any] = {"lda": lda, "ldb": ldb, "stride_a": stride_a, "stride_b": stride_b}
-        return cls(_workload(m, n, k, a.shape[0], a.dtype, layout=a_letter + b_letter, **strides), a, b)
+        options: dict[str, Any] = {"lda": lda, "ldb": ldb, "stride_a": stride_a, "stride_b": stride_b}
+        workload = _workload(
+            m, n, k, a.shape[0], a.dtype, None, a_letter + b_letter, "bias" * bias, **options
+        )
+        if out is not None:
+            c, letter, ldc, stride_c = _stored(arrays, out.reshape(a.shape[0], m, n), a.shape[:1])
+            # A reshape that had to copy has another address.
+            if letter == "n" and ldc is not None and arrays.address(c) == arrays.address(out):
+                with suppress(InputError):  # its matrices may overlap
+                    return cls(replace(workload, accumulate=accumulate, ldc=ldc, stride_c=stride_c), a, b, c)
+        return cls(workload, a, b, None)
 
 
 def _rows_continue(arrays: Arrays, array: Any) -> bool:
@@ -76,10 +60,11 @@ def _rows_continue(arrays: Arrays, array: Any) -> bool:
 def _stored(arrays: Arrays, array: Any, batch: tuple[int, ...]) -> tuple[Any, str, int | None, int | None]:
     """A (batch, rows, columns) view, its layout's letter, and its pitch and stride unless it is copied."""
     matrix = tuple(array.shape[-2:])
-    whole = (np.broadcast_to if isinstance(array, np.ndarray) else type(array).expand)(
-        array, (*batch, *matrix)
-    )
-    stack = whole.reshape(math.prod(batch), *matrix)
+    if math.prod(array.shape[:-2]) != math.prod(batch):
+        array = (np.broadcast_to if isinstance(array, np.ndarray) else type(array).expand)(
+            array, (*batch, *matrix)
+        )
+    stack = array.reshape(math.prod(batch), *matrix)
     size = array.dtype.itemsize
     for letter, view in (("n", stack), ("t", stack.swapaxes(1, 2))):
         (_, rows, columns), (stride, pitch, step) = view.shape, arrays.byte_strides(view)

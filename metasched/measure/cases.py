@@ -7,6 +7,7 @@ and plus the tolerance, each rounded to the output's type.
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from metasched.workload import Matmul, Operand, Step
 
 # All bits set: a NaN in every float type.
 POISON = 0xFF
+# Around inputs, as 16-bit words. A NaN too, but another: one that a kernel carries past C's edge must show.
+INPUT_POISON = 0x7FFF
 GUARD_BYTES = 4096
 _DEVIATIONS = 6  # that a sum of random terms stays within
 
@@ -119,3 +122,21 @@ def _growth(step: Step, largest: float, operand: float) -> tuple[float, float]:
     results = [step(NumpyMath(), grid, {step.operand or "": value}) for value in (-operand, operand)]
     slopes = itertools.chain.from_iterable(np.abs(np.diff(result) / np.diff(grid)) for result in results)
     return 1.01 * float(max(slopes)), float(np.abs(results).max())
+
+
+def shorter_workloads(workload: Matmul) -> list[Matmul]:
+    """Where a kernel for a range of M is checked as well: at its least M, and at an odd one inside."""
+    if not workload.min_m:
+        return []
+    return [
+        workload.at(m)
+        for m in sorted({workload.min_m, (workload.min_m + workload.m) // 2 | 1} - {workload.m})
+    ]
+
+
+def first_fault(at_most: Verdict, shorter: Iterable[tuple[int, Verdict]]) -> Verdict:
+    """Of the verdicts at each M. The later ones are not worked out once there is a fault."""
+    faults = (
+        Verdict(f"with M = {m}: {each.fault}", each.relative_error) for m, each in shorter if each.fault
+    )
+    return at_most if at_most.fault else next(faults, at_most)

@@ -10,15 +10,19 @@ from threadpoolctl import threadpool_limits
 
 from metasched.measure.cases import (
     GUARD_BYTES,
+    INPUT_POISON,
     POISON,
     Case,
     Verdict,
     exact_case,
+    first_fault,
     random_case,
+    shorter_workloads,
     stray_writes,
     wrong_elements,
 )
 from metasched.measure.cpu_reference import draw_values, reference
+from metasched.runtime.artifact import ROWS
 from metasched.runtime.executable import Executable
 from metasched.runtime.numpy_matmul import array_at
 from metasched.target import Target
@@ -33,6 +37,8 @@ class _Guarded:
 
     def __init__(self, operand: Operand, offset: int) -> None:
         self.memory = np.full(operand.span_bytes + 2 * GUARD_BYTES + _LINE_BYTES, POISON, np.uint8)
+        if operand.name != "c":
+            self.memory[: self.memory.size // 2 * 2].view(np.uint16)[:] = INPUT_POISON
         first = self.memory.ctypes.data + GUARD_BYTES
         self.address = first + (offset - first) % _LINE_BYTES
         self.array = array_at(self.address, operand)
@@ -53,7 +59,9 @@ class _Fixture:
                 guarded.array[...] = draw_values(random, case.draws[name], guarded.array.shape)
         self.c = self.operands["c"]
         self.initial = self.c.memory.copy() if workload.accumulate else POISON
-        self.addresses = {name: guarded.address for name, guarded in self.operands.items()}
+        self.addresses = {name: guarded.address for name, guarded in self.operands.items()} | {
+            ROWS: workload.m
+        }
         self.expected = reference(workload, {name: guarded.array for name, guarded in self.operands.items()})
         out, margin = workload.out_type, case.tolerance or 0
         with np.errstate(over="ignore"):
@@ -91,13 +99,16 @@ class CpuRig:
             case.name: _Fixture(workload, case, least_aligned=case is self.cases[0]) for case in self.cases
         }
         self._timed = self._fixtures[self.cases[1].name]
+        self._shorter = {each.m: CpuRig(each, target) for each in shorter_workloads(workload)}
         self._last_user: type | None = None
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         fixture = self._fixtures[case.name]
         fixture.reset()
         executable.bind(fixture.addresses)()
-        return fixture.judge()
+        return first_fault(
+            fixture.judge(), ((m, rig.check(executable, case)) for m, rig in self._shorter.items())
+        )
 
     def check_after_timing(self) -> Verdict:
         return self._timed.judge()
@@ -119,6 +130,7 @@ class CpuRig:
 
     def close(self) -> None:
         self._fixtures.clear()
+        self._shorter.clear()
 
 
 class _CpuTimer:

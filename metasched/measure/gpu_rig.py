@@ -10,16 +10,19 @@ from cuda.bindings import driver
 from metasched.integers import ceil_div, round_up
 from metasched.measure.cases import (
     GUARD_BYTES,
+    INPUT_POISON,
     POISON,
     Case,
     Verdict,
     exact_case,
+    first_fault,
     random_case,
+    shorter_workloads,
     stray_writes,
     wrong_elements,
 )
 from metasched.measure.gpu_timer import GpuTimer
-from metasched.runtime.artifact import GPU_ALIGNMENT, WORKSPACE
+from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
 from metasched.runtime.cuda_c import View, support_cubin, view_array
 from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primary_context
 from metasched.runtime.executable import Executable
@@ -64,7 +67,7 @@ class GpuRig:
         self._flush_bytes = _ROTATION_IN_L2S * target.cache_bytes
         self._flush_memory = self._poisoned(self._flush_bytes)
 
-        self._c_memory = self._poisoned(_guarded_bytes(workload.operands["c"]))
+        self._c_memory = self._memory.allocate(_guarded_bytes(workload.operands["c"]))
         # The exact case lies on the least alignment that a kernel is promised.
         self._addresses = {
             case.name: self._draw(case, GPU_ALIGNMENT * (case is self.cases[0])) for case in self.cases
@@ -73,10 +76,11 @@ class GpuRig:
         self._rotation = self._rotate(self._addresses[self.cases[1].name])
         self.method = f"back-to-back launches in a CUDA graph, over {len(self._rotation)} sets of operands"
         call(driver.cuStreamSynchronize, self._stream)
+        self._shorter = {each.m: GpuRig(each, target) for each in shorter_workloads(workload)}
 
     def _poisoned(self, byte_count: int) -> int:
         address = self._memory.allocate(byte_count)
-        call(driver.cuMemsetD8Async, address, POISON, byte_count, self._stream)
+        call(driver.cuMemsetD16Async, address, INPUT_POISON, byte_count // 2, self._stream)
         return address
 
     def _launch(self, kernel: str, items: int, *arguments: Any) -> None:
@@ -137,7 +141,7 @@ class GpuRig:
             # The smaller one stays, because graphs that were captured earlier point into it.
             self._workspace_bytes = executable.workspace_bytes
             self._workspace = self._memory.allocate(self._workspace_bytes)
-        return {WORKSPACE: self._workspace}
+        return {WORKSPACE: self._workspace, ROWS: self._workload.m}
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         workspace = self._workspace_for(executable)
@@ -145,7 +149,9 @@ class GpuRig:
             call(driver.cuMemsetD8Async, self._workspace, POISON, executable.workspace_bytes, self._stream)
         self._reset_output(case)
         executable.bind(self._addresses[case.name] | workspace, self._stream)()
-        return self._judge(case)
+        return first_fault(
+            self._judge(case), ((m, rig.check(executable, case)) for m, rig in self._shorter.items())
+        )
 
     def check_after_timing(self) -> Verdict:
         return self._judge(self.cases[1])
@@ -183,3 +189,5 @@ class GpuRig:
         self._memory.close()
         self._kernels.close()
         driver.cuStreamDestroy(self._stream)
+        for rig in self._shorter.values():
+            rig.close()

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
 
 WORKSPACE = "workspace"
+ROWS = "m"  # a 64-bit argument of kernels for a range of M, which is bound as the addresses are
 # TMA and vector loads need 16-byte addresses.
 GPU_ALIGNMENT = 16
 
@@ -22,12 +23,13 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int
     l2_promotion_bytes: int
+    run_time_rows: bool = False  # the second extent is the call's M
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    arguments: tuple[str, ...]  # names of operands, of tensor maps, or `workspace`
+    arguments: tuple[str, ...]  # names of operands, of tensor maps, `workspace` or `m`
     grid: tuple[int, ...]
     block: tuple[int, ...]
     cluster: int

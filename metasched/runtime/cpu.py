@@ -1,7 +1,6 @@
 """Runs a compiled kernel on the CPU."""
 
 import ctypes
-import functools
 import os
 import tempfile
 import threading
@@ -10,19 +9,24 @@ from collections.abc import Callable, Iterable, Mapping
 import tvm
 import tvm_ffi
 
-from metasched.runtime.artifact import Artifact
+from metasched.runtime.artifact import ROWS, Artifact
 from metasched.target import Target
 
 _THREADS_SHARE_ALL_CORES = -3  # TVM's kSpecifyThreadShareAllCore
-_pool = threading.local()
+
+
+class _Pool(threading.local):
+    threads = 0
+
+
+_pool = _Pool()
 
 
 def _use_threads(count: int) -> None:
     """TVM keeps a pool for each calling thread, by default on half the CPUs and with its own pinning."""
-    if getattr(_pool, "threads", None) != count:
-        cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
-        tvm.get_global_func("runtime.config_threadpool")(_THREADS_SHARE_ALL_CORES, count, cpus)
-        _pool.threads = count
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
+    tvm.get_global_func("runtime.config_threadpool")(_THREADS_SHARE_ALL_CORES, count, cpus)
+    _pool.threads = count
 
 
 class CpuExecutable:
@@ -39,8 +43,15 @@ class CpuExecutable:
         self._function = self._module[artifact.name]
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
-        _use_threads(self._threads)
-        return functools.partial(self._function, *(ctypes.c_void_p(addresses[n]) for n in self._operands))
+        function, threads = self._function, self._threads
+        arguments = [addresses[n] if n == ROWS else ctypes.c_void_p(addresses[n]) for n in self._operands]
+
+        def run() -> None:
+            if _pool.threads != threads:
+                _use_threads(threads)
+            function(*arguments)
+
+        return run
 
     def close(self) -> None:
         del self._function, self._module

@@ -1,12 +1,14 @@
 """Launches a compiled kernel through the CUDA driver. Neither TVM nor PyTorch is needed."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from cuda.bindings import driver
 
-from metasched.runtime.artifact import Artifact, Launch, TensorMap
+from metasched.errors import DeviceError
+from metasched.runtime.artifact import ROWS, Artifact, Launch, TensorMap
 from metasched.runtime.cuda_driver import CudaModule, KernelArguments, call
 
 
@@ -23,7 +25,10 @@ class CudaExecutable:
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
         values: dict[str, Any] = {name: ctypes.c_void_p(address) for name, address in addresses.items()}
-        values |= {name: _encode(found, addresses) for name, found in self._artifact.tensor_maps.items()}
+        values |= {
+            name: _encode(found, addresses[found.buffer], addresses[ROWS] if found.run_time_rows else 0)
+            for name, found in self._artifact.tensor_maps.items()
+        }
         launches = [
             (_configuration(launch, stream), function, KernelArguments([values[n] for n in launch.arguments]))
             for launch, function in zip(self._artifact.launches, self._functions, strict=True)
@@ -31,7 +36,8 @@ class CudaExecutable:
 
         def run() -> None:
             for configuration, function, arguments in launches:
-                call(driver.cuLaunchKernelEx, configuration, function, arguments.address, 0)
+                if status := driver.cuLaunchKernelEx(configuration, function, arguments.address, 0)[0]:
+                    raise DeviceError(f"cuLaunchKernelEx failed with {status.name}")
 
         return run
 
@@ -39,6 +45,7 @@ class CudaExecutable:
         self._module.close()
 
 
+@functools.lru_cache(maxsize=4096)
 def _configuration(launch: Launch, stream: int) -> Any:
     attributes = []
     if launch.cluster > 1:
@@ -62,14 +69,18 @@ def _configuration(launch: Launch, stream: int) -> Any:
     return configuration
 
 
-def _encode(tensor_map: TensorMap, addresses: Mapping[str, int]) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _encode(tensor_map: TensorMap, address: int, run_time_rows: int) -> Any:
+    """Kept, because a weight stays where it is while the other operands move."""
     promotion = f"L2_{tensor_map.l2_promotion_bytes}B" if tensor_map.l2_promotion_bytes else "NONE"
+    extents = list(tensor_map.extents)
+    extents[1] = run_time_rows or extents[1]
     return call(
         driver.cuTensorMapEncodeTiled,
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.element_type}"),
         len(tensor_map.extents),
-        addresses[tensor_map.buffer] + tensor_map.offset,
-        [driver.cuuint64_t(extent) for extent in tensor_map.extents],
+        address + tensor_map.offset,
+        [driver.cuuint64_t(extent) for extent in extents],
         [driver.cuuint64_t(stride) for stride in tensor_map.strides],
         [driver.cuuint32_t(extent) for extent in tensor_map.box],
         [driver.cuuint32_t(1) for _ in tensor_map.box],

@@ -62,7 +62,9 @@ def default_calls(workload: Workload, target: Target) -> list[VendorCall]:
 
 
 def algorithm_calls(workload: Matmul) -> list[VendorCall]:
-    """cuBLASLt's proposals, with its epilogue and without."""
+    """cuBLASLt's proposals, with its epilogue and without. They differ for each M, so a range has none."""
+    if workload.min_m:
+        return []
     return [
         VendorCall(
             f"cuBLASLt{' epilogue' * fused} #{index}", Role.SEARCHED, {"algorithm": index, "fused": fused}

@@ -7,9 +7,10 @@ from typing import Any
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
-from metasched.workload import Matmul, parse_shape
+from metasched.workload import Matmul
+from metasched.workload.matmul import parse_sizes
 
-_NUMBERS = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
+_NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
 _FLAGS = ("accumulate", "bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")
 COLUMNS = (*_NUMBERS, *_FLAGS, "shape", "dtype", "out_dtype", "layout", "epilogue", "precision", "group")
 _ALIASES = {
@@ -39,11 +40,13 @@ def column_name(title: str) -> str:
 
 
 def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
+    if ranged := re.fullmatch(r"\s*([0-9]+)\s*\.\.\s*([0-9]+)\s*", str(cells.get("m"))):
+        cells = {**cells, "min_m": ranged[1], "m": ranged[2]}
     values = {
         name: _typed(name, cell) for name, cell in cells.items() if name in COLUMNS and cell not in (None, "")
     }
     if "shape" in values:
-        values = dict(zip("mnk", parse_shape(str(values.pop("shape"))[:100]), strict=True)) | values
+        values = parse_sizes(str(values.pop("shape"))[:100]) | values
     if missing := [name for name in "mnk" if name not in values]:
         raise InputError(f"{missing[0]} is missing")
     group, count = str(values.pop("group", "")), whole_number("count", values.pop("count", 1))

@@ -6,6 +6,7 @@ from typing import Any
 
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.run_time_rows import mark_skippable
 from metasched.spaces.sampling_weights import evenly, favour_fastest
 from metasched.spaces.scheduling import divisors_among, finish
 from metasched.target import Target
@@ -58,11 +59,12 @@ class CpuDot(Space):
         sch.reorder(b, *tiles, k, k_unrolled, row, column, lane)
         for block in (sch.get_sblock("product"), sch.get_sblock("store")):
             sch.reverse_compute_at(block, tiles[1], preserve_unit_loops=True)
-        sch.parallel(sch.fuse(b, *tiles))
+        sch.parallel(task := sch.fuse(b, *tiles))
         for loop in (k_unrolled, row, column):
             sch.unroll(loop)
         sch.vectorize(lane)
         sch.decompose_reduction(lanes, k)
+        mark_skippable(sch, workload, task)
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         return Program({name: finish(self.scheduled(workload, target, decisions))})

@@ -12,6 +12,7 @@ from typing import Any
 from metasched.integers import ceil_div, round_up
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.run_time_rows import mark_skippable
 from metasched.spaces.sampling_weights import favour_fastest
 from metasched.spaces.scheduling import divisors_among, finish, pad_to_tiles
 from metasched.target import Target
@@ -103,6 +104,7 @@ class CpuPacked(Space):
             sch.unroll(loop)
         sch.vectorize(lane)
         sch.decompose_reduction(product, k if whole_k else k_block[0])
+        mark_skippable(sch, workload, task, panel if swap else row_tile)
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
         height, width = _extents(workload, decisions["swap"])

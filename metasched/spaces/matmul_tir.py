@@ -17,6 +17,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from metasched.runtime.artifact import ROWS
+from metasched.spaces.gpu.emit import when
 from metasched.spaces.tir_math import TirMath, apply_epilogue, storage_type, widened
 from metasched.workload import Matmul, Operand
 
@@ -47,6 +49,8 @@ def matmul_module(workload: Matmul) -> Any:
         if workload.accumulate:
             read["c"] = _parameter(_OLD_C, workload.operands["c"], index)
 
+        last_row = T.arg(ROWS, tirx.Var(ROWS, "int64")).astype(index) - 1 if workload.min_m else None
+
         def element(name: str, b: Any, row: Any, column: Any) -> Any:
             row, column = (column, row) if name in "ab" and workload.transposed(name) else (row, column)
             return read[name][workload.operands[name].offset(b, row, column)]
@@ -56,7 +60,9 @@ def matmul_module(workload: Matmul) -> Any:
             right = _temporary("right", (batch, k, n), wide)
             total = _temporary("total", (batch, m, n), wide)
             with _block("load_a", b=batch, i=m, k=k) as at:
-                T.buffer_store(left, widened(element("a", *at), workload.in_type), at)
+                # Past a run-time M the last row is read again, which needs no branch.
+                row = at[1] if last_row is None else tirx.min(at[1], last_row)
+                T.buffer_store(left, widened(element("a", at[0], row, at[2]), workload.in_type), at)
             with _block("load_b", b=batch, k=k, j=n) as at:
                 T.buffer_store(right, widened(element("b", *at), workload.in_type), at)
             with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
@@ -70,7 +76,8 @@ def matmul_module(workload: Matmul) -> Any:
                     apply_epilogue(workload, functions, total[b, i, j], elements), workload.out_type
                 )
                 offset = workload.operands["c"].offset(b, i, j)
-                T.buffer_store(written["c"], value, [offset])
+                with when(True if last_row is None else i <= last_row):
+                    T.buffer_store(written["c"], value, [offset])
     return tvm.IRModule({"main": builder.get()})
 
 
@@ -98,6 +105,9 @@ def with_pointer_parameters(function: Any) -> Any:
     pointers: dict[str, Any] = {}
     declarations = []
     for buffer in function.params:
+        if buffer.name == ROWS:
+            pointers[ROWS] = buffer
+            continue
         name = "c" if buffer.name == _OLD_C else buffer.name
         pointer_type = tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)), "global")
         declarations.append(

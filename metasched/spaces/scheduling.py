@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from metasched.spaces.matmul_tir import with_pointer_parameters
+from metasched.spaces.run_time_rows import skip_rows_past_m
 from metasched.workload import Matmul
 
 _STACK_ELEMENTS = 1024
@@ -61,8 +62,9 @@ def finish(function: Any) -> Any:
             passes.LowerOpaqueBlock(),
         ]
     )(tvm.IRModule({"main": function}))["main"]
+    body = tvm_ffi.structural_map(lowered.body, (tirx.For, skip_rows_past_m))
     body = tvm_ffi.structural_map(
-        lowered.body, [(tirx.For, _vectorise_whole_vectors), (tirx.AllocBuffer, _keep_on_stack)]
+        body, [(tirx.For, _vectorise_whole_vectors), (tirx.AllocBuffer, _keep_on_stack)]
     )
     return with_pointer_parameters(lowered.with_body(body))
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -27,6 +27,7 @@ class Matmul(Workload):
 
     `layout` has a letter for A, then B; `t` means stored transposed. `lda`, `ldb` and `ldc` are the
     elements between stored rows, and `stride_*` those between the matrices of a batch; None is dense.
+    With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
     Arguments are normalised, so that equal computations compare equal.
     """
 
@@ -47,6 +48,7 @@ class Matmul(Workload):
     stride_a: int | None = None
     stride_b: int | None = None
     stride_c: int | None = None
+    min_m: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -62,6 +64,7 @@ class Matmul(Workload):
         for name in "abc":
             self._normalise_strides(name)
         self._check_memory_layout()
+        self._normalise_range()
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -104,6 +107,25 @@ class Matmul(Workload):
                     f"operand {operand.name} would span {operand.span_bytes / 2**40:.3g} TiB; "
                     "the limit is 1 TiB"
                 )
+
+    def _normalise_range(self) -> None:
+        least = self.m if self.min_m is None else whole_number("the least M", self.min_m, most=self.m)
+        self._set("min_m", None if least == self.m else least)
+        if self.min_m and (self.batch > 1 or self.transposed("a")):
+            raise InputError("a range of M needs batch 1 and layout nn or nt, where no stride depends on M")
+
+    def at(self, m: int) -> Self:
+        """The same product with this one M."""
+        return replace(self, m=m, min_m=None)
+
+    def covers(self, other: "Matmul") -> bool:
+        """Whether a kernel for this workload computes `other`, which has one M."""
+        return (self.min_m or self.m) <= other.m <= self.m and self.at(other.m) == other
+
+    @property
+    def shape_text(self) -> str:
+        """As `parse_sizes` reads it."""
+        return f"{f'{self.min_m}..' if self.min_m else ''}{self.m}x{self.n}x{self.k}"
 
     def _stored_shape(self, name: str) -> tuple[int, int]:
         rows, columns = {"a": (self.m, self.k), "b": (self.k, self.n), "c": (self.m, self.n)}[name]
@@ -189,12 +211,14 @@ class Matmul(Workload):
         words = ["matmul", self.layout, self.product_type.short]
         if self.out_dtype != self.in_type.default_out_name:
             words += ["to", self.out_type.short]
-        words += [f"b{self.batch}"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}"]
+        words += [f"b{self.batch}"] * (self.batch > 1) + [self.shape_text.replace("..", "to")]
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
         return "_".join(words + ["strided"] * bool(self._given_strides()))
 
     def bytes_to_check(self, on_gpu: bool) -> int:
         """Two cases of operands with their references; the CPU's are computed through float64 copies."""
+        if self.min_m:
+            return 3 * self.at(self.m).bytes_to_check(on_gpu)  # it is checked at three values of M
         stored = 2 * sum(operand.span_bytes for operand in self.operands.values())
         outputs = self.batch * self.m * self.n
         if on_gpu:
@@ -217,7 +241,7 @@ class Matmul(Workload):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def __str__(self) -> str:
-        words = [f"{self.m}x{self.n}x{self.k}", self.product_type.short, self.layout]
+        words = [self.shape_text, self.product_type.short, self.layout]
         if self.out_dtype != self.in_type.default_out_name:
             words[1] += f"->{self.out_type.short}"
         words += [f"batch={self.batch}"] * (self.batch > 1) + ["+".join(self.epilogue)]
@@ -259,3 +283,10 @@ def parse_shape(text: str) -> tuple[int, int, int]:
         whole_number(name, int(part), most=MAX_EXTENT) for name, part in zip("mnk", parts, strict=True)
     )
     return m, n, k
+
+
+def parse_sizes(text: str) -> dict[str, Any]:
+    """Arguments of `Matmul` from a shape whose M may be a range, as in `1..4096x4096x4096`."""
+    ranged = re.fullmatch(r"\s*([0-9]{1,30})\s*\.\.(.*)", text)
+    sizes = dict(zip("mnk", parse_shape(ranged[2] if ranged else text), strict=True))
+    return sizes | ({"min_m": int(ranged[1])} if ranged else {})

@@ -42,6 +42,11 @@ def async_copy_program(plan: Plan, name: str) -> Program:
 def _block(plan: Plan, thread: Thread) -> None:
     batch, row, column = plan.order.locate(thread.block)
     firsts = (row * plan.tiles[0].extent, column * plan.tiles[1].extent)
+    with when(not plan.workload.min_m or firsts[0] < thread.rows(plan.workload.m)):
+        _tile(plan, thread, batch, firsts)
+
+
+def _tile(plan: Plan, thread: Thread, batch: Expr, firsts: tuple[Expr, Expr]) -> None:
     corner = (
         thread.warp // plan.warps_across * plan.warp_rows,
         thread.warp % plan.warps_across * plan.warp_columns,

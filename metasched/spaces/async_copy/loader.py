@@ -17,6 +17,8 @@ class AsyncLoader:
         self.tile, self.first, self.rows_at_once = tile, first, threads // _VECTORS_A_ROW
         self.row = thread.index // _VECTORS_A_ROW
         self.column = thread.index % _VECTORS_A_ROW * (VECTOR_BYTES // tile.source.size)
+        source = tile.source
+        self.stored_rows = thread.rows(source.stored.rows) if source.run_time_rows else source.stored.rows
         row, column = tile.stored_order(first, 0)
         self.source = variable(
             "source", tile.source.address(thread, batch, row + self.row, column + self.column)
@@ -36,8 +38,8 @@ class AsyncLoader:
                 if stored.columns % width:
                     left_over = tirx.min(stored.columns - (left + column + self.column), VECTOR_BYTES // size)
                     count = tirx.max(left_over, 0) * size
-                if stored.rows % height:
-                    count = tirx.Select(top + row + self.row < stored.rows, count, 0)
+                if stored.rows % height or tile.source.run_time_rows:
+                    count = tirx.Select(top + row + self.row < self.stored_rows, count, 0)
                 in_tile = all_of(
                     row + self.rows_at_once <= height or self.row + row < height,
                     column + tile.row_elements <= width or self.column + column < width,

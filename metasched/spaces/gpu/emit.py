@@ -10,6 +10,8 @@ from tvm.script import tirx as script
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from metasched.runtime.artifact import ROWS
+
 Expr = Any  # a TIR expression, or a Python int that stands for one
 
 WARP = 32
@@ -154,6 +156,10 @@ class Thread:
     warp: Expr
     lane: Expr
     shared: Expr  # uint32 address of the block's shared memory, a multiple of 1024
+
+    def rows(self, most: int) -> Expr:
+        """M: `most`, unless the kernel takes it at run time."""
+        return i32(self.addresses[ROWS]) if ROWS in self.addresses else most
 
 
 def build_kernel(

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from metasched.integers import ceil_div, round_up
-from metasched.runtime.artifact import WORKSPACE
+from metasched.runtime.artifact import ROWS, WORKSPACE
 from metasched.spaces.gpu.emit import (
     Expr,
     Grid,
@@ -32,6 +32,7 @@ class Input:
     stored: Operand  # its name is the buffer's
     k_major: bool  # stored rows run along K
     byte_offset: int = 0
+    run_time_rows: bool = False  # only the call's M of the stored rows exist
 
     @property
     def size(self) -> int:
@@ -44,6 +45,8 @@ class Input:
 
     def address(self, thread: Thread, batch: Expr, row: Expr, column: Expr) -> Expr:
         base = thread.addresses[self.stored.name] + cast(self.byte_offset, "uint64")
+        if self.run_time_rows:
+            row = tirx.min(row, thread.rows(self.stored.rows) - 1)
         # The column always counts: an operand of one column is still padded to a whole vector.
         offset = self.stored.offset(wide(batch), wide(row), 0) + wide(column)
         return global_address(base, offset, self.size)
@@ -65,6 +68,7 @@ class Inputs:
         for name in "ab":
             stored = workload.operands[name]
             source = Input(stored if stored.stride else replace(stored, batch=1), workload.k_contiguous(name))
+            source = replace(source, run_time_rows=name == "a" and bool(workload.min_m))
             turn = k_major not in (None, source.k_major)
             if turn or not stored.rows_aligned(VECTOR_BYTES):
                 rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)
@@ -80,7 +84,11 @@ class Inputs:
         return cls(chosen[0], chosen[1], tuple(copies), used)
 
     def buffers(self, workload: Matmul) -> list[str]:
-        return [*workload.operands, *([WORKSPACE] if self.copies else [])]
+        return [
+            *workload.operands,
+            *([WORKSPACE] if self.copies else []),
+            *([ROWS] if workload.min_m else []),
+        ]
 
     def copy_kernels(self, name: str, pdl: int) -> dict[str, Any]:
         """The kernel that must run first, if any."""
@@ -97,6 +105,7 @@ class Inputs:
             either(thread.block < blocks[0], *jobs) if len(jobs) == 2 else jobs[0]()
 
         buffers = [*(source.stored.name for source, _ in self.copies), WORKSPACE]
+        buffers += [ROWS] * self.copies[0][0].run_time_rows
         grid = Grid(sum(blocks), _COPY_THREADS, blocks_per_sm=4, dependent=bool(pdl))
         return {f"{name}_repack": build_kernel(grid, buffers, [], body)}
 

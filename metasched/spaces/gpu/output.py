@@ -35,12 +35,18 @@ class Output:
     reach: tuple[int, int]  # the rows and columns that all tiles together cover
 
     @property
-    def extents(self) -> tuple[int, int]:
-        return (self.workload.n, self.workload.m) if self.swap else (self.workload.m, self.workload.n)
+    def extents(self) -> tuple[Expr, Expr]:
+        m = self.thread.rows(self.workload.m)
+        return (self.workload.n, m) if self.swap else (m, self.workload.n)
+
+    def _has_edge(self, axis: int) -> bool:
+        extent = self.extents[axis]
+        return not isinstance(extent, int) or self.reach[axis] > extent
 
     def inside(self, row: Expr, column: Expr) -> Expr:
-        axes = zip((row, column), self.extents, self.reach, strict=True)
-        return all_of(*(index < extent for index, extent, reach in axes if reach > extent))
+        return all_of(
+            *(at < self.extents[axis] for axis, at in enumerate((row, column)) if self._has_edge(axis))
+        )
 
     def address(self, operand: Operand, batch: Expr, row: Expr, column: Expr) -> Expr:
         m, n = (column, row) if self.swap else (row, column)
@@ -79,9 +85,7 @@ class Output:
 
         def clamp(index: Expr, axis: int, span: int) -> Expr:
             # Reading the edge again needs no branch, and what lies past the edge is never stored.
-            return (
-                tirx.min(index, self.extents[axis] - span) if self.reach[axis] > self.extents[axis] else index
-            )
+            return tirx.min(index, self.extents[axis] - span) if self._has_edge(axis) else index
 
         def load_run(row: Expr) -> list[Expr]:
             run: list[Expr] = []

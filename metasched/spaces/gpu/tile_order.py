@@ -30,13 +30,15 @@ class TileOrder:
     def count(self) -> int:
         return self.batch * self.rows * self.columns
 
-    def locate(self, index: Expr) -> tuple[Expr, Expr, Expr]:
-        """The batch, row and column of a tile, counted in tiles."""
+    def locate(self, index: Expr, rows: Expr = None) -> tuple[Expr, Expr, Expr]:
+        """The batch, row and column of a tile, counted in tiles. A run-time M may leave fewer `rows`."""
         div, mod = tirx.truncdiv, tirx.truncmod
         per_matrix, group = self.rows * self.columns, min(self.group, self.rows)
         within = mod(index, per_matrix) if self.batch > 1 else index
         band, place = div(within, group * self.columns), mod(within, group * self.columns)
         height = tirx.min(group, self.rows - band * group) if self.rows % group else group
+        if rows is not None:
+            height = tirx.min(group, rows - band * group)
         column = div(place, height)
         if group < self.rows:
             # Every other band runs backwards, and so starts on the columns that L2 still holds.

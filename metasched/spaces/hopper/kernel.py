@@ -66,8 +66,19 @@ class _Block:
         if plan.split_k > 1:
             self.first_step = self.rank * plan.steps // plan.split_k
             self.steps = variable("steps", (self.rank + 1) * plan.steps // plan.split_k - self.first_step)
+        self.tile_count: Expr = plan.order.count
+        self.rows_of_tiles: Expr = None
+        if plan.workload.min_m and not plan.swap:
+            rows = tirx.ceildiv(thread.rows(plan.workload.m), plan.tile_rows * plan.cluster_rows)
+            self.rows_of_tiles = variable("rows_of_tiles", rows)
+            self.tile_count = self.rows_of_tiles * plan.order.columns
 
     def run(self, maps: list[str]) -> None:
+        # A whole cluster leaves together, so no barrier waits for it.
+        with when(self.rows_of_tiles is None or self.first_tile < self.tile_count):
+            self._work(maps)
+
+    def _work(self, maps: list[str]) -> None:
         plan, thread = self.plan, self.thread
         with when(thread.warp == self.producer), one_lane():
             for name in maps:
@@ -83,7 +94,7 @@ class _Block:
 
     def _origin(self, tile: Expr) -> Origin:
         plan = self.plan
-        batch, row, column = plan.order.locate(tile)
+        batch, row, column = plan.order.locate(tile, self.rows_of_tiles)
         row = row * plan.cluster_rows + self.thread.block % plan.cluster_rows
         column = column * plan.cluster_columns + self.thread.block % plan.cluster_columns
         return Origin(batch, row * plan.tile_rows, column * plan.tile_columns)
@@ -99,7 +110,7 @@ class _Block:
                     self._origin(self.first_tile), self.first_step, tirx.min(plan.prefetch, self.steps)
                 )
             await_previous_kernel(plan.pdl)
-            with strided("tile", self.first_tile, plan.order.count, plan.clusters) as tile:
+            with strided("tile", self.first_tile, self.tile_count, plan.clusters) as tile:
                 origin = self._origin(tile)
                 with loop("step", self.steps) as step:
                     pipeline.acquire()
@@ -129,7 +140,7 @@ class _Block:
         turn = variable("turn_parity", 1 - consumer)
         await_previous_kernel(plan.pdl)
 
-        with strided("tile", first_tile, plan.order.count, stride) as tile:
+        with strided("tile", first_tile, self.tile_count, stride) as tile:
             origin = self._origin(tile)
             workers = WARPGROUP * plan.consumers_a_tile
             output.prefetch(origin, plan.tile_rows, plan.tile_columns, thread.index % workers, workers)

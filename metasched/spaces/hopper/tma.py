@@ -1,6 +1,7 @@
 """Tensor maps, and the loads that the producer issues through them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from metasched.integers import round_up
 from metasched.runtime.artifact import TensorMap
@@ -23,11 +24,13 @@ def tensor_maps(plan: Plan) -> dict[str, TensorMap]:
         maps[name] = _tensor_map(
             source.stored, source.byte_offset, workload.product_type, ROW_BYTES, rows, plan.l2_promotion
         )
+        maps[name] = replace(maps[name], run_time_rows=source.run_time_rows)
     if plan.staging and tma_can_store(workload):
         row_bytes = staging_row_bytes(workload, plan.tile_columns)
         maps[OUTPUT_MAP] = _tensor_map(
             workload.operands["c"], 0, workload.out_type, row_bytes, FRAGMENT_ROWS, 0
         )
+        maps[OUTPUT_MAP] = replace(maps[OUTPUT_MAP], run_time_rows=bool(workload.min_m))
     return maps
 
 

@@ -1,0 +1,91 @@
+"""Takes in the operands of `metasched.matmul`, and refuses those that do not go together."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from metasched.errors import InputError
+from metasched.runtime.arrays import arrays_like
+from metasched.workload import dtype_of
+
+_DLPACK_CPU = 1
+
+
+def as_array(operand: Any) -> Any:
+    """Other libraries' tensors are taken without a copy: by NumPy on the CPU, and by PyTorch on a GPU."""
+    torch = sys.modules.get("torch")
+    if isinstance(operand, np.ndarray):
+        return operand
+    if torch is not None and isinstance(operand, torch.Tensor):
+        if operand.layout != torch.strided:
+            raise InputError("sparse tensors are not supported; call to_dense() first")
+        return operand.resolve_neg()
+    if not hasattr(operand, "__dlpack__"):
+        return np.asarray(operand)
+    if operand.__dlpack_device__()[0] == _DLPACK_CPU:
+        return np.from_dlpack(operand)
+    try:
+        return importlib.import_module("torch").from_dlpack(operand)
+    except ImportError as error:
+        raise InputError("GPU tensors of other libraries are read through PyTorch; install it") from error
+
+
+def needs_operator(a: Any, b: Any, bias: Any) -> bool:
+    """Whether PyTorch must see the call, to compile it or to differentiate it."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+        return False
+    wanted = a.requires_grad or b.requires_grad or getattr(bias, "requires_grad", False)
+    return bool((wanted and torch.is_grad_enabled()) or torch.compiler.is_compiling())
+
+
+def result_shape(a: Any, b: Any) -> tuple[int, ...]:
+    left, right = tuple(a.shape), tuple(b.shape)
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise InputError(f"cannot multiply the shapes {left} and {right}")
+    try:
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError as error:
+        raise InputError(f"the batch dimensions of {left} and {right} do not broadcast") from error
+    return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+
+
+def check_operands(a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> tuple[int, ...]:
+    """Returns the shape of the result."""
+    for name, other in (("b", b), ("bias", bias), ("out", out)):
+        if other is not None and _whereabouts(other) != _whereabouts(a):
+            raise InputError(f"a is {_whereabouts(a)} and {name} is {_whereabouts(other)}; move one of them")
+    arrays_like(a)
+    if a.dtype != b.dtype:
+        raise InputError(f"a has dtype {a.dtype} and b has {b.dtype}; convert one of them")
+    if accumulate and out is None:
+        raise InputError("accumulate adds to out=; pass that")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise InputError("out is read-only")
+    shape = result_shape(a, b)
+    if bias is not None and b.ndim < 2:
+        raise InputError("a bias needs b to be a matrix")
+    for name, other, wanted in (("bias", bias, shape[-1:]), ("out", out, shape)):
+        if other is not None and (tuple(other.shape), _dtype_name(other)) != (wanted, _result_dtype(a)):
+            raise InputError(
+                f"{name} must have shape {wanted} and dtype {_result_dtype(a)}, "
+                f"not {tuple(other.shape)} and {_dtype_name(other)}"
+            )
+    return shape
+
+
+def _whereabouts(array: Any) -> str:
+    return "a NumPy array" if isinstance(array, np.ndarray) else f"a tensor on {array.device}"
+
+
+def _dtype_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def _result_dtype(a: Any) -> str:
+    try:
+        return dtype_of(a.dtype).default_out_name
+    except InputError:
+        return _dtype_name(a)
