@@ -7,14 +7,12 @@ Every search starts from an empty database and kernel cache. The winners are the
 
 import json
 import tempfile
-from contextlib import closing
 
 from headline import timed
+from repeatability import race
 
 from metasched import Database, Matmul
 from metasched.hardware import resolve_target
-from metasched.measure.runner_client import RunnerClient
-from metasched.tuning.loading import build_record
 
 # Shapes that the prior has not seen.
 SHAPES = [
@@ -40,14 +38,10 @@ def compare(workload, target):
                 notes[options] = f"{new} new trials in {seconds:.1f} s, {new / seconds:.1f} a second"
                 with Database(f"{folder}/tuning.db") as database:
                     winners[options] = database.best(workload, target)
-    with closing(RunnerClient(target)) as runner:
-        for options, record in winners.items():
-            if error := runner.enter(workload, options, build_record(record)).error:
-                raise SystemExit(error)
-        entries, _ = runner.race(workload, list(winners), seconds=1.0, cold=False)
+    times = race(list(winners.values()), seconds=1.0)
     print(f"{workload} on {target}")
-    for options, entry in zip(winners, entries, strict=True):
-        print(f"  {options}: {entry.seconds * 1e6:.2f} us; {notes[options]}", flush=True)
+    for options, seconds in zip(winners, times, strict=True):
+        print(f"  {options}: {seconds * 1e6:.2f} us; {notes[options]}", flush=True)
 
 
 if __name__ == "__main__":

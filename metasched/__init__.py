@@ -23,6 +23,7 @@ from metasched.workload.derived import backward, buckets, truncated
 if TYPE_CHECKING:
     from metasched.database import Database
     from metasched.dispatch import matmul, quiet, record
+    from metasched.exporting import export
     from metasched.runtime.kernel import Kernel
     from metasched.shape_files import read_shapes
     from metasched.strategies import Evolutionary, ReplayTrace
@@ -55,6 +56,7 @@ __all__ = [
     "TuningError",
     "backward",
     "buckets",
+    "export",
     "load",
     "matmul",
     "quiet",
@@ -74,6 +76,7 @@ _LAZY = {
     "ReplayTrace": "strategies",
     "TuneResult": "tuning.results",
     "Tuner": "tuning.tuner",
+    "export": "exporting",
     "load": "tuning.loading",
     "matmul": "dispatch",
     "quiet": "dispatch",

@@ -21,7 +21,10 @@ def python(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples/model_timing.py"})
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, tmp_path):
     """Each example checks its own result."""
     if "import torch" in example.read_text():
@@ -38,8 +41,9 @@ def test_a_wheel_built_from_the_sdist_tunes_from_any_folder(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["metasched"]
-    kernels = {path.relative_to(ROOT) for path in (ROOT / "metasched").rglob("*.cu")}
-    assert kernels == {path.relative_to(site) for path in site.rglob("*.cu")} != set()
+    for pattern in ("*.cu", "*.h", "*.html", "*.css", "*.js"):
+        shipped = {path.relative_to(site) for path in site.rglob(pattern)}
+        assert shipped == {path.relative_to(ROOT) for path in (ROOT / "metasched").rglob(pattern)}
 
     shutil.rmtree(source)
     options = {

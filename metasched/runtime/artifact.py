@@ -25,6 +25,15 @@ class TensorMap:
     l2_promotion_bytes: int
     run_time_rows: bool = False  # the second extent is the call's M
 
+    @property
+    def swizzle_name(self) -> str:
+        return f"CU_TENSOR_MAP_SWIZZLE_{self.swizzle_bytes}B"
+
+    @property
+    def promotion_name(self) -> str:
+        size = self.l2_promotion_bytes
+        return f"CU_TENSOR_MAP_L2_PROMOTION_{f'L2_{size}B' if size else 'NONE'}"
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -72,7 +72,6 @@ def _configuration(launch: Launch, stream: int) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _encode(tensor_map: TensorMap, address: int, run_time_rows: int) -> Any:
     """Kept, because a weight stays where it is while the other operands move."""
-    promotion = f"L2_{tensor_map.l2_promotion_bytes}B" if tensor_map.l2_promotion_bytes else "NONE"
     extents = list(tensor_map.extents)
     extents[1] = run_time_rows or extents[1]
     return call(
@@ -85,7 +84,7 @@ def _encode(tensor_map: TensorMap, address: int, run_time_rows: int) -> Any:
         [driver.cuuint32_t(extent) for extent in tensor_map.box],
         [driver.cuuint32_t(1) for _ in tensor_map.box],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.swizzle_bytes}B"),
-        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
+        getattr(driver.CUtensorMapSwizzle, tensor_map.swizzle_name),
+        getattr(driver.CUtensorMapL2promotion, tensor_map.promotion_name),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
     )
