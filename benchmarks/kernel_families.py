@@ -23,10 +23,14 @@ WORKLOADS = {
         Matmul(9, 1000, 2000, dtype="f16", layout="nt"),
         Matmul(255, 257, 251, dtype="f16", layout="tn", accumulate=True),
         Matmul(300, 300, 640, dtype="fp8", layout="nt"),
+        Matmul(600, 136, 520, dtype="bf16", layout="nt", epilogue="add", min_m=70),
     ],
-    "mma": [Matmul(130, 72, 200, dtype="f16", epilogue="mul"), Matmul(65, 67, 69, dtype="f64", layout="tt")],
+    "mma": [
+        Matmul(130, 72, 200, dtype="f16", epilogue="mul", min_m=3),
+        Matmul(65, 67, 69, dtype="f64", layout="tt"),
+    ],
     "fma": [Matmul(130, 72, 200), Matmul(65, 67, 69, layout="tt")],
-    "gemv": [Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias")],
+    "gemv": [Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2)],
     "cuda_cores": [Matmul(65, 67, 69, dtype="int8", layout="nt")],
 }
 
@@ -52,7 +56,8 @@ def main(spaces):
         ]
         for workload, decisions, build in builds:
             kernel = Kernel(workload, target, load_on_device(build.result(), workload, target), None, None)
-            arrays = {name: NumpyArrays().allocate(operand) for name, operand in workload.operands.items()}
+            operands = workload.at(workload.min_m or workload.m).operands
+            arrays = {name: NumpyArrays().allocate(operand) for name, operand in operands.items()}
             for array in arrays.values():
                 np.copyto(array, 1, casting="unsafe")
             print(kernel.name, {name: value for name, value in decisions.items() if value}, flush=True)

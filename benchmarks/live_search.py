@@ -1,11 +1,12 @@
 """Compares short guided searches with long random ones on the full space, on a GPU.
 
-    python benchmarks/live_search.py
+    python benchmarks/live_search.py [NUMBER_OF_SHAPES]
 
 Every search starts from an empty database and kernel cache. The winners are then raced together.
 """
 
 import json
+import sys
 import tempfile
 
 from headline import timed
@@ -45,5 +46,5 @@ def compare(workload, target):
 
 
 if __name__ == "__main__":
-    for each in SHAPES:
+    for each in SHAPES[: int(sys.argv[1]) if sys.argv[1:] else None]:
         compare(each, resolve_target("cuda"))

@@ -7,6 +7,7 @@ python benchmarks/offline_search.py replay [PLOT]    anywhere; the plot needs ma
 import random
 import statistics
 import sys
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -30,14 +31,11 @@ SHAPES = [
 KERNELS, SEEDS, TRIALS, CLOSE = 300, 20, 96, 1.03
 
 
-class Reduced(Hopper):
-    name = "reduced"
-
-    def __init__(self, sketches):
-        self.kept = sketches
-
-    def sketches(self, workload, target):
-        return self.kept
+def reduced_space(sketches):
+    """Still the built-in space to the kernel cache and the prior, but with these sketches only."""
+    space = Hopper()
+    space.sketches = lambda workload, target: sketches
+    return space
 
 
 def reduced_sketches(workload, target):
@@ -60,14 +58,23 @@ def reduced_sketches(workload, target):
     return kept
 
 
+class Measured(Exception):
+    """Ends a search before its race, of which nothing is recorded."""
+
+
+def stop_before_the_race(progress):
+    if progress.phase == "racing":
+        raise Measured
+
+
 def record():
     spaces = []
     with Tuner("cuda", ":memory:") as tuner:
         for workload in SHAPES:
             sketches = reduced_sketches(workload, tuner.target)
-            result = tuner.tune(
-                workload, "replay-trace", 10 * KERNELS, spaces=[Reduced(sketches)], trials_per_iter=400
-            )
+            options = {"spaces": [reduced_space(sketches)], "progress": stop_before_the_race}
+            with suppress(Measured):
+                tuner.tune(workload, "replay-trace", 10 * KERNELS, trials_per_iter=400, **options)
             trials = [[each.decisions, each.seconds] for each in tuner.database.trials(workload)]
             # JSON keeps the order of lists only, and a trace's decisions are in order.
             listed = [
@@ -76,14 +83,7 @@ def record():
             ]
             spaces.append({"workload": workload.describe(), "sketches": listed, "trials": trials})
             write_compressed(RECORDED, {"target": tuner.target.describe(), "spaces": spaces})
-            print(
-                f"{workload}: {len(trials)} kernels in {result.elapsed:.0f} s, {result.stopped_by}",
-                flush=True,
-            )
-
-
-class Recorded(Reduced):
-    name = "hopper"  # the name under which the prior knows these kernels
+            print(f"{workload}: {len(trials)} kernels", flush=True)
 
 
 def recorded_context(space, target):
@@ -93,7 +93,7 @@ def recorded_context(space, target):
         Sketch(s["fixed"], {n: dict(v) for n, v in s["choices"]}, s["weight"]) for s in space["sketches"]
     ]
     times = {kernel_key("hopper", decisions): seconds for decisions, seconds in space["trials"]}
-    designs = trace_spaces([Recorded(sketches)], workload, target)
+    designs = trace_spaces([reduced_space(sketches)], workload, target)
     return TuneContext(
         matmul_module(workload), designs, [lambda c: c.key in times], 1, 0, workload, target
     ), times

@@ -6,7 +6,7 @@ import typer
 
 from metasched.cli import options as opt
 from metasched.cli.output import decisions_text, note, print_json, print_table
-from metasched.cli.workloads import rows_from
+from metasched.cli.workloads import workload_from
 from metasched.errors import BuildError
 from metasched.hardware import resolve_target, usable_cpus
 from metasched.records import Decisions
@@ -37,20 +37,8 @@ def sample(
     json: opt.Json = False,
 ) -> None:
     """Print the candidates that a strategy would try, without running them."""
-    (row,) = rows_from(
-        [shape],
-        None,
-        None,
-        False,
-        dtype=dtype,
-        out_dtype=out_dtype,
-        layout=layout,
-        batch=batch,
-        epilogue=epilogue,
-        precision=precision,
-        accumulate=accumulate,
-    )
-    workload = row.workload
+    given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "epilogue": epilogue}
+    workload = workload_from(shape, **given, precision=precision, accumulate=accumulate)
     strategy, device = strategy_name(strategy), resolve_target(target, allow_absent=True)
 
     import metasched

@@ -13,6 +13,12 @@ from metasched.workload.derived import backward, buckets, truncated
 from metasched.workload.matmul import parse_sizes
 
 
+def workload_from(shape: str, **options: Any) -> Matmul:
+    return Matmul(
+        **parse_sizes(shape), **{name: value for name, value in options.items() if value is not None}
+    )
+
+
 def rows_from(
     shapes: Sequence[str], file: Path | None, tokens: str | None, skip_bad_rows: bool, **options: Any
 ) -> list[ShapeRow]:
@@ -24,7 +30,7 @@ def rows_from(
         raise InputError("--tokens is for a model's config.json; name one with --from")
     if tokens and not re.fullmatch(r" *[1-9][0-9]{0,9}( *, *[1-9][0-9]{0,9})* *", tokens):
         raise InputError(f"--tokens takes positive whole numbers such as 1,16,2048, not {tokens!r}")
-    rows = [ShapeRow(Matmul(**parse_sizes(shape), **given)) for shape in shapes]
+    rows = [ShapeRow(workload_from(shape, **given)) for shape in shapes]
     counts = list(dict.fromkeys(map(int, tokens.split(",")))) if tokens else []
     rows += read_shapes(file, tokens=counts, skip_bad_rows=skip_bad_rows, **given) if file else []
     return [replace(row, workload=bucket) for row in rows for bucket in buckets(row.workload)]

@@ -1,6 +1,5 @@
 """The product of two arrays, by the fastest implementation that has been measured for it."""
 
-import os
 import sys
 from typing import Any
 
@@ -59,7 +58,7 @@ def dispatch(
 
 def _likeness(a: Any, b: Any, bias: Any, db: Database | Location) -> tuple[Any, ...] | None:
     """Equal for two calls that differ only in their addresses."""
-    kinds = type(a), type(b), type(bias), db or os.environ.get("METASCHED_DB")
+    kinds = type(a), type(b), type(bias), db
     try:
         if kinds[0] is np.ndarray:
             of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)

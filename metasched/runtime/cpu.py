@@ -1,6 +1,7 @@
 """Runs a compiled kernel on the CPU."""
 
 import ctypes
+import functools
 import os
 import tempfile
 import threading
@@ -43,15 +44,13 @@ class CpuExecutable:
         self._function = self._module[artifact.name]
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
-        function, threads = self._function, self._threads
         arguments = [addresses[n] if n == ROWS else ctypes.c_void_p(addresses[n]) for n in self._operands]
+        return functools.partial(self.call, *arguments)
 
-        def run() -> None:
-            if _pool.threads != threads:
-                _use_threads(threads)
-            function(*arguments)
-
-        return run
+    def call(self, *arguments: ctypes.c_void_p | int) -> None:
+        if _pool.threads != self._threads:
+            _use_threads(self._threads)
+        self._function(*arguments)
 
     def close(self) -> None:
         del self._function, self._module

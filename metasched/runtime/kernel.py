@@ -34,13 +34,13 @@ class Kernel:
     ) -> None:
         self.workload, self.target, self.name = workload, target, executable.name
         self.record, self.source = record, source  # None for the vendor library
-        self._executable, self.workspace_bytes = executable, executable.workspace_bytes
+        self.executable = executable
         # Encoding tensor maps costs more than a launch, and programs reuse their addresses.
         self.bound = functools.lru_cache(maxsize=1024)(self._bind)
         self._at = functools.lru_cache(maxsize=4096)(workload.at)
 
     def _bind(self, names: tuple[str, ...], stream: int, *values: int) -> Callable[[], object]:
-        return self._executable.bind(dict(zip(names, values, strict=True)), stream)
+        return self.executable.bind(dict(zip(names, values, strict=True)), stream)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} on {self.target}>"
@@ -92,7 +92,7 @@ class Kernel:
 
     def _run(self, arrays: Arrays, workload: Matmul, addresses: dict[str, int]) -> None:
         if self.target.kind == "cpu":
-            self._executable.bind(addresses)()
+            self.executable.bind(addresses)()
             return
         from metasched.runtime.cuda_driver import on_gpu
 
@@ -100,7 +100,7 @@ class Kernel:
             if arrays.gpu is None:
                 self._run_on_host_arrays(workload, addresses)
                 return
-            if size := self._executable.workspace_bytes:
+            if size := self.executable.workspace_bytes:
                 # PyTorch's allocator knows about streams and graphs, so each call may take its own.
                 workspace = arrays.allocate(Operand(WORKSPACE, DTYPES["int8"], 1, 1, size, size, size, 1))
                 addresses[WORKSPACE] = arrays.address(workspace)
@@ -114,10 +114,10 @@ class Kernel:
         operands, c = workload.operands, workload.operands["c"]
         with closing(DeviceMemory()) as memory:
             device = {name: memory.allocate(operand.span_bytes) for name, operand in operands.items()}
-            device[WORKSPACE] = memory.allocate(self._executable.workspace_bytes)
+            device[WORKSPACE] = memory.allocate(self.executable.workspace_bytes)
             for name, operand in operands.items():
                 # What lies between the rows of C comes back with them, so it must go there first.
                 if name != "c" or self.workload.accumulate or c.span_bytes != c.data_bytes:
                     call(driver.cuMemcpyHtoD, device[name], host[name], operand.span_bytes)
-            self._executable.bind(device | {ROWS: workload.m})()
+            self.executable.bind(device | {ROWS: workload.m})()
             call(driver.cuMemcpyDtoH, host["c"], device["c"], c.span_bytes)

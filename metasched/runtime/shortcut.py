@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,45 +28,53 @@ def _numpy_address(array: Any) -> int:
 def shortcut(kernel: Kernel, workload: Matmul, arrays: Arrays, shape: tuple[int, ...]) -> Shortcut:
     """`workload` has one M, and a dense output that is returned in `shape`."""
     if not isinstance(arrays, TorchArrays):
-        dtype = workload.out_type.numpy
-        return _on_cpu(kernel, workload, _numpy_address, lambda _: np.empty(shape, dtype))
+        return _on_cpu(kernel, workload, _numpy_address, partial(np.empty, shape, workload.out_type.numpy))
     torch = arrays.torch
-    out_dtype = getattr(torch, workload.out_dtype)
-
-    def same_dtype(a: Any) -> Any:
-        return a.new_empty(shape)
-
-    def other_dtype(a: Any) -> Any:
-        return a.new_empty(shape, dtype=out_dtype)
-
-    allocate = same_dtype if workload.out_dtype == workload.dtype else other_dtype
+    # `empty_like` is PyTorch's quickest way to allocate, and makes the like of a broadcast scalar dense.
+    model = torch.empty((), dtype=getattr(torch, workload.out_dtype), device=arrays.device).expand(shape)
+    allocate = partial(torch.empty_like, model)
+    if not allocate().is_contiguous():
+        allocate = partial(model.new_empty, shape)
     if arrays.gpu is None:
         return _on_cpu(kernel, workload, torch.Tensor.data_ptr, allocate)
     return _on_gpu(kernel, workload, torch, allocate)
 
 
 def _on_cpu(
-    kernel: Kernel, workload: Matmul, address: Callable[[Any], int], allocate: Callable[[Any], Any]
+    kernel: Kernel, workload: Matmul, address: Callable[[Any], int], allocate: Callable[[], Any]
 ) -> Shortcut:
-    bound, m, low_bits = kernel.bound, workload.m, workload.out_type.size - 1
+    low_bits, pointer = workload.out_type.size - 1, ctypes.c_void_p
+    rows = (workload.m,) if kernel.workload.min_m else ()
+    # Outputs seldom recur at one address here, so a generated kernel is not bound first.
+    call = getattr(kernel.executable, "call", None)
 
     def run(a: Any, b: Any, bias: Any) -> Any:
         at_a, at_b, at_bias = address(a), address(b), 0 if bias is None else address(bias)
         if (at_a | at_b | at_bias) & low_bits:
             return None
-        c = allocate(a)
-        bound(_NAMES, 0, at_a, at_b, address(c), at_bias, m, 0)()
+        c = allocate()
+        if call is None:
+            kernel.bound(_NAMES, 0, at_a, at_b, address(c), at_bias, workload.m, 0)()
+        elif bias is None:
+            call(pointer(at_a), pointer(at_b), pointer(address(c)), *rows)
+        else:
+            call(pointer(at_a), pointer(at_b), pointer(address(c)), pointer(at_bias), *rows)
         return c
 
     return run
 
 
-def _on_gpu(kernel: Kernel, workload: Matmul, torch: Any, allocate: Callable[[Any], Any]) -> Shortcut:
+def _on_gpu(kernel: Kernel, workload: Matmul, torch: Any, allocate: Callable[[], Any]) -> Shortcut:
     from cuda.bindings.driver import cuCtxGetCurrent
 
     from metasched.runtime.cuda_driver import on_gpu, primary_context
 
-    bound, m, workspace_bytes, gpu = kernel.bound, workload.m, kernel.workspace_bytes, kernel.target.index
+    bound, m, workspace_bytes, gpu = (
+        kernel.bound,
+        workload.m,
+        kernel.executable.workspace_bytes,
+        kernel.target.index,
+    )
     context = int(primary_context(gpu))
     # What PyTorch's own compiler calls; the public function takes several microseconds.
     current_stream = torch._C._cuda_getCurrentRawStream
@@ -77,7 +86,7 @@ def _on_gpu(kernel: Kernel, workload: Matmul, torch: Any, allocate: Callable[[An
         if int(cuCtxGetCurrent()[1]) != context:
             with on_gpu(gpu):
                 return run(a, b, bias)
-        c, at_workspace = allocate(a), 0
+        c, at_workspace = allocate(), 0
         if workspace_bytes:
             workspace = a.new_empty(workspace_bytes, dtype=torch.int8)
             at_workspace = workspace.data_ptr()
