@@ -77,6 +77,10 @@ def kernel_keys(connection: sa.Connection, subject: Subject) -> set[str]:
     return set(connection.scalars(sa.select(trials.c.kernel_key).where(subject.owns(trials))).all())
 
 
+def count_trials(connection: sa.Connection, subject: Subject) -> int:
+    return int(connection.execute(sa.select(sa.func.count()).where(subject.owns(trials))).scalar_one())
+
+
 def entry_of(row: Any) -> RaceEntry:
     vendor = VendorCall(row.vendor_name, Role(row.role), row.vendor_options) if row.vendor_name else None
     return RaceEntry(row.seconds, row.cold_seconds, row.relative_error, row.verified, row.trial_id, vendor)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import IO, Any, ClassVar, Self, TypeVar
 
 import sqlalchemy as sa
 
@@ -14,8 +14,11 @@ from metasched.database import queries, writes
 from metasched.database.connection import PATIENCE_SECONDS, Connections
 from metasched.database.locations import database_url, sqlite_file, url_name
 from metasched.database.paging import Selection, stream, trial_conditions
+from metasched.database.pruning import Pruned, prune
 from metasched.database.schema import trials
 from metasched.database.subjects import Subject, SubjectCache, conditions, find_subjects, store_subject
+from metasched.database.transfer.exporting import Exported, export
+from metasched.database.transfer.importing import Imported, Importer
 from metasched.errors import InputError, TargetError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
@@ -190,6 +193,9 @@ class Database:
         """One for every stored trial."""
         return self._about(workload, target, queries.kernel_keys) or set()
 
+    def count_trials(self, workload: Workload, target: Target) -> int:
+        return self._about(workload, target, queries.count_trials) or 0
+
     def latest_race(self, workload: Workload, target: Target) -> Race | None:
         return self._about(workload, target, queries.latest_race)
 
@@ -247,6 +253,50 @@ class Database:
                 connection, store_subject(connection, workload, target), library, search, datetime.now(UTC)
             )
         )
+
+    def export_records(
+        self,
+        file: str | os.PathLike[str] | IO[str],
+        workload: Workload | None = None,
+        target: str | Target | None = None,
+        *,
+        format: str | None = None,
+        overwrite: bool = False,
+        status: str | None = None,
+        space: str | None = None,
+        **filters: Any,
+    ) -> Exported:
+        """Writes `jsonl`, which `import_records` reads, or `csv`; by default as the file's name says.
+
+        CSV holds only trials, and so does an export with `status` or `space`.
+        """
+        selection = Selection(trials, conditions(workload, target, filters), trial_conditions(status, space))
+        return export(self._connections, file, selection, format, overwrite)
+
+    def import_records(self, file: str | os.PathLike[str] | IO[bytes], *, trusted: bool = True) -> Imported:
+        """Adds what an export holds and this database lacks. Damaged lines are skipped, and reported.
+
+        An intact line keeps the verdict of the checks that it passed where it was made. With `trusted=False`
+        every trial is unverified, and races and library searches are left out.
+        """
+        importer = Importer(self._connections, trusted)
+        try:
+            return importer.run(file)
+        finally:
+            Database.races_added.update(importer.raced)
+
+    def prune(
+        self,
+        keep: int,
+        workload: Workload | None = None,
+        target: str | Target | None = None,
+        *,
+        dry_run: bool = False,
+        **filters: Any,
+    ) -> Pruned:
+        """Deletes all but the `keep` best trials of each workload and target. The best record stays."""
+        where = conditions(workload, target, filters)
+        return prune(self._connections, where, whole_number("keep", keep), dry_run)
 
 
 @contextmanager

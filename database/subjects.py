@@ -18,6 +18,8 @@ from metasched.workload import KINDS, LAYOUTS, Workload, dtype_of, workload_from
 
 _SIZES = ("batch", "m", "n", "k")
 _COLUMNS = (*_SIZES, "dtype", "out_dtype", "layout")
+# While rows stream past, so many are kept decoded.
+SUBJECTS_IN_MEMORY = 4096
 
 Conditions = list[sa.ColumnElement[bool]]
 
@@ -161,13 +163,11 @@ def find_subjects(connection: sa.Connection, where: Conditions) -> list[Subject]
 class SubjectCache:
     """Gives rows their subjects, and decodes each only once while it is in use."""
 
-    _MOST = 4096
-
     def __init__(self) -> None:
         self._known: dict[tuple[int, int], Subject] = {}
 
     def of_rows(self, connection: sa.Connection, rows: Sequence[Any]) -> list[Subject]:
-        if len(self._known) > self._MOST:
+        if len(self._known) > SUBJECTS_IN_MEMORY:
             self._known.clear()
         keys = [(row.workload_id, row.target_id) for row in rows]
         if missing := set(keys) - self._known.keys():

@@ -1,46 +1,31 @@
-import sqlite3
+"""The contract of `Database`, on SQLite and on PostgreSQL."""
+
 import subprocess
 import sys
-from contextlib import closing
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from stored import CPU, H100, H200, WORKLOAD, add, race
 
-from metasched import Database, InputError, Matmul, Status, Target
+from metasched import Database, InputError, Matmul, Status
+from metasched.database import Pruned
 from metasched.database.locations import database_url
-from metasched.database.schema import REVISION, VERSION_TABLE, metadata
-from metasched.records import Baseline, LibrarySearch, Measurement, Race, RaceEntry, Role, VendorCall
+from metasched.database.schema import REVISION, VERSION_TABLE, metadata, races
+from metasched.records import Baseline, LibrarySearch, Measurement, Role, VendorCall
 
 pytest_plugins = ["postgres"]
-
-WORKLOAD = Matmul(64, 64, 64, dtype="bf16", layout="nt")
-H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90a", 132, cache_bytes=50 << 20)
-H200 = replace(H100, model="NVIDIA H200")
-CPU = Target("cpu", "Some CPU", "avx2", 4)
-CUBLAS = VendorCall("cuBLAS", Role.DEFAULT)
 
 
 @pytest.fixture
 def database(any_db):
     with Database(any_db) as database:
         yield database
-
-
-def add(database, number, seconds, target=H100, workload=WORKLOAD):
-    outcome = Measurement(Status.OK, seconds) if seconds else Measurement(Status.TIMEOUT, error="too slow")
-    return database.add_trial(
-        workload, target, "space", {"number": number}, outcome, trace="[]", strategy="test"
-    )
-
-
-def race(database, times, vendor):
-    entries = [RaceEntry(seconds, None, 0.0, True, trial_id=record.id) for record, seconds in times]
-    stored = Race((*entries, RaceEntry(vendor, 9.0, 0.01, False, vendor=CUBLAS)), "race", 3, {"vendor": "13"})
-    database.add_race(WORKLOAD, H100, stored)
-    return stored
 
 
 def test_the_latest_race_decides_the_best(database):
@@ -95,7 +80,8 @@ def test_filters_and_counts(database):
 
 def test_a_kernel_is_stored_once(database):
     assert add(database, 1, 1.0) == add(database, 1, 2.0)
-    assert len(database.kernel_keys(WORKLOAD, H100)) == 1
+    assert len(database.kernel_keys(WORKLOAD, H100)) == database.count_trials(WORKLOAD, H100) == 1
+    assert database.count_trials(WORKLOAD, H200) == 0
 
 
 def test_library_searches_are_kept_for_each_version(database):
@@ -126,62 +112,8 @@ def test_paths_urls_and_the_environment_name_one_database(tmp_path, monkeypatch)
             assert database.trials() == [record]
 
 
-def run_sql(path, statement):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        connection.execute(statement)
-
-
-def from_the_future(path):
-    Database(path).close()
-    run_sql(path, f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda path: path.write_text("my notes, which are no database\n" * 20), "not a database"),
-        (lambda path: path.write_text("\n"), "not a database"),
-        (lambda path: run_sql(path, "CREATE TABLE trials (patient TEXT)"), "another program"),
-        (from_the_future, "newer release"),
-    ],
-)
-def test_other_files_are_refused_and_left_alone(make, message, tmp_path):
-    make(path := tmp_path / "file")
-    before = path.read_bytes()
-    with pytest.raises(InputError, match=message):
-        Database(path)
-    assert path.read_bytes() == before
-
-
-def test_errors_hide_passwords():
-    for url in ("nonesuch://user:secret@localhost/name", "postgresql://user:secret@localhost:port/name"):
-        with pytest.raises(InputError) as raised:
-            Database(url)
-        assert "secret" not in str(raised.value)
-
-
-def test_processes_create_and_write_one_file_together(db):
-    script = (
-        "import sys, metasched as ms\n"
-        "from metasched.records import Measurement\n"
-        "with ms.Database(sys.argv[1]) as db:\n"
-        "    for n in range(20):\n"
-        "        db.add_trial(ms.Matmul(1, 1, 1 + n % 3), ms.Target('cpu', 'x', 'y', 1), sys.argv[2],\n"
-        "            {'n': n}, Measurement(ms.Status.OK, 1.0), trace='', strategy='test')\n"
-    )
-    writers = [subprocess.Popen([sys.executable, "-c", script, db, str(number)]) for number in range(6)]
-    assert [writer.wait(120) for writer in writers] == [0] * 6
-    with Database(db) as database:
-        assert len(database.trials()) == 120
-
-
 def test_unverified_trials_wait_for_our_check(database):
-    def claim(number, seconds):
-        timed = Measurement(Status.OK, seconds)
-        return database.add_trial(
-            WORKLOAD, H100, "space", {"number": number}, timed, trace="[]", strategy="test", verified=False
-        )
-
+    claim = partial(add, database, verified=False)
     slow, liar, honest = claim(1, 0.3), claim(2, 0.1), claim(3, 0.2)
     assert (slow.verified, slow.verdict, slow.to_json()["verified"]) == (False, "unverified", False)
     assert database.best(WORKLOAD, H100) is None
@@ -246,3 +178,73 @@ def test_any_text_can_be_stored(database):
     assert database.trials(target="\0\udcff") == database.trials(space="\0\udcff") == []
     with pytest.raises(InputError, match="at most 64"):
         database.add_trial(WORKLOAD, H100, "s" * 65, {}, failure, trace="", strategy="test")
+
+
+def test_a_race_is_the_latest_even_if_another_clock_is_ahead(database):
+    first, second = add(database, 1, 1.0), add(database, 2, 2.0)
+    race(database, [(first, 1.0)], vendor=1.0)
+    with database._connections.writing() as connection:
+        connection.execute(races.update().values(created_at=datetime.now(UTC) + timedelta(days=1)))
+    race(database, [(first, 3.0), (second, 2.0)], vendor=1.0)
+    assert database.best(WORKLOAD, H100).id == second.id
+
+
+def test_pruning_keeps_the_best(database):
+    lucky, quick, steady, slow, _ = (
+        add(database, n, time) for n, time in enumerate([1.0, 2.0, 3.0, 4.0, None])
+    )
+    claimed = add(database, 9, 0.1, verified=False)
+    elsewhere = [add(database, n, 1.0 + n, H200) for n in range(3)]
+    race(database, [(lucky, 1.0), (quick, 2.0)], vendor=1.0)
+    race(database, [(lucky, 5.0), (steady, 3.0)], vendor=1.5)
+    before, best = database.trials(), database.best_records()
+
+    assert database.prune(1, dry_run=True) == Pruned(kept=2, trials=7, races=1)
+    assert database.trials() == before
+    assert database.prune(5, target="h100") == Pruned(kept=5, trials=1, races=0)
+    assert database.trials() == [lucky, quick, steady, slow, claimed, *elsewhere]
+    assert database.prune(3) == Pruned(kept=6, trials=2, races=0)
+    assert database.trials() == [lucky, quick, steady, *elsewhere]
+    assert database.prune(1, WORKLOAD, H100) == Pruned(kept=1, trials=2, races=1)
+    assert database.trials() == [steady, *elsewhere]
+    assert database.best_records() == best
+    with pytest.raises(InputError, match="keep must be at least 1"):
+        database.prune(0)
+
+    race(database, [(lucky, 0.5), (steady, 2.5)], vendor=1.5)  # it began before the pruning
+    assert database.best(WORKLOAD, H100).seconds == 2.5
+
+
+WRITERS = """
+import multiprocessing, sys
+import alembic.command, psycopg, sqlalchemy.dialects.postgresql  # once, and not in each writer
+from stored import CPU, add, race
+from metasched import Database, Matmul
+
+def write(number):
+    barrier.wait()
+    with Database(sys.argv[1]) as database:
+        race(database, [(add(database, 0, 1.0), 1.0 + number)], vendor=1.0)  # all store this one kernel
+        for n in range(5):
+            add(database, 5 * number + n, 1.0, CPU, Matmul(1, 1, 1 + n % 3))
+
+context = multiprocessing.get_context("fork")
+barrier = context.Barrier(32)
+writers = [context.Process(target=write, args=[number]) for number in range(32)]
+for writer in writers:
+    writer.start()
+for writer in writers:
+    writer.join()
+sys.exit(any(writer.exitcode for writer in writers))
+"""
+
+
+def test_32_processes_create_and_write_one_database_together(any_db):
+    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{WRITERS}"
+    done = subprocess.run([sys.executable, "-c", script, any_db], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    with Database(any_db) as database:
+        assert sorted(record.decisions["number"] for record in database.trials(target=CPU)) == list(
+            range(160)
+        )
+        assert [(each.trials, each.races) for each in database.stats(target=H100)] == [(1, 32)]

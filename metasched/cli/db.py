@@ -1,49 +1,50 @@
 """`metasched db`."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from metasched.cli import db_upkeep
 from metasched.cli import options as opt
-from metasched.cli.output import decisions_text, duration, note, number, print_json, print_table, ratio
-from metasched.errors import MetaschedError, NotADatabaseError, summary
+from metasched.cli.db_options import (
+    Only,
+    OnlyBatch,
+    OnlySpace,
+    OnlyStatus,
+    OnlyTarget,
+    Shape,
+    open_existing,
+    shape_filters,
+)
+from metasched.cli.output import (
+    decisions_text,
+    duration,
+    note,
+    number,
+    print_json,
+    print_table,
+    printable,
+    ratio,
+)
+from metasched.errors import MetaschedError, summary
 from metasched.records import Record
-from metasched.workload import parse_shape
 
 if TYPE_CHECKING:
-    from metasched.database import Database
+    pass
 
-app = typer.Typer(help="Query the stored trials.", no_args_is_help=True)
+__all__ = ["Only", "OnlyBatch", "OnlyTarget", "Shape", "app"]
 
-Shape = Annotated[str | None, typer.Argument(metavar="[MxNxK]", help="Only this shape.")]
-Only = Annotated[str | None, typer.Option(help="Only workloads with this.")]
-OnlyBatch = Annotated[int | None, typer.Option(help="Only workloads with this.")]
-OnlyTarget = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda:N, auto, sm_90a, or part of a model's name.")
-]
+app = typer.Typer(help="Query, export, import and prune the stored trials.", no_args_is_help=True)
 
 
-def _open(location: str | None) -> "Database":
-    """A query creates no file."""
-    from metasched.database import Database
-
-    if Database.exists(location):
-        return Database(location)
-    if location:
-        raise NotADatabaseError(f"there is no database at {location}; `metasched tune` creates one")
-    return Database(":memory:")
-
-
-def _filters(shape: str | None, **others: Any) -> dict[str, Any]:
-    return (dict(zip("mnk", parse_shape(shape), strict=True)) if shape else {}) | others
-
-
-def _print(found: list[Any], json: bool, header: list[str], rows: Any) -> None:
+def _print(found: Iterable[Any], json: bool, header: list[str], rows: Any) -> None:
     if json:
         print_json(each.to_json() for each in found)
-    elif found:
-        numeric = ("id", "time", "TFLOPS", "vs vendor", "trials", "ok", "races")
-        print_table(header, map(rows, found), numeric)
+    elif (first := next(lines := map(rows, found), None)) is not None:
+        numeric = ("id", "time", "TFLOPS", "vs vendor", "trials", "ok", "unverified", "races")
+        print_table(header, chain([first], lines), numeric)
     else:
         note("no records match")
 
@@ -60,8 +61,8 @@ def best(
     json: opt.Json = False,
 ) -> None:
     """The best generated kernel for each workload and target."""
-    filters = _filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
-    with _open(db) as database:
+    filters = shape_filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
+    with open_existing(db) as database:
         records = database.best_records(target=target, **filters)
 
     def row(r: Record) -> list[object]:
@@ -79,16 +80,14 @@ def list_trials(
     layout: Only = None,
     batch: OnlyBatch = None,
     target: OnlyTarget = None,
-    status: Annotated[str | None, typer.Option(help="ok, failed, or one kind of failure.")] = None,
-    space: Annotated[str | None, typer.Option(help="Only this design space.")] = None,
+    status: OnlyStatus = None,
+    space: OnlySpace = None,
     limit: Annotated[int | None, typer.Option(help="At most this many.")] = None,
     db: opt.Db = None,
     json: opt.Json = False,
 ) -> None:
     """Every trial, failures included."""
-    filters = _filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
-    with _open(db) as database:
-        records = database.trials(target=target, status=status, space=space, limit=limit, **filters)
+    filters = shape_filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
 
     def row(r: Record) -> list[object]:
         return [
@@ -102,7 +101,9 @@ def list_trials(
             r.error or "",
         ]
 
-    _print(records, json, ["id", "workload", "target", "status", "time", "TFLOPS", "space", "cause"], row)
+    with open_existing(db) as database:
+        records = database.iter_trials(target=target, status=status, space=space, limit=limit, **filters)
+        _print(records, json, ["id", "workload", "target", "status", "time", "TFLOPS", "space", "cause"], row)
 
 
 @app.command()
@@ -117,15 +118,16 @@ def stats(
     json: opt.Json = False,
 ) -> None:
     """Trials, failures by cause, and races for each workload and target."""
-    filters = _filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
-    with _open(db) as database:
+    filters = shape_filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
+    with open_existing(db) as database:
         summaries = database.stats(target=target, **filters)
 
     def row(s: Any) -> list[object]:
         failures = ", ".join(f"{count} {status}" for status, count in s.by_status.items() if status != "ok")
-        return [s.workload, s.target, s.trials, s.by_status.get("ok", 0), s.races, failures or "none"]
+        checked = s.by_status.get("ok", 0) - s.unverified
+        return [s.workload, s.target, s.trials, checked, s.unverified, s.races, failures or "none"]
 
-    _print(summaries, json, ["workload", "target", "trials", "ok", "races", "failures"], row)
+    _print(summaries, json, ["workload", "target", "trials", "ok", "unverified", "races", "failures"], row)
 
 
 @app.command()
@@ -135,7 +137,7 @@ def show(
     json: opt.Json = False,
 ) -> None:
     """One trial: its decisions, its trace and its generated source."""
-    with _open(db) as database:
+    with open_existing(db) as database:
         record = database.trial(trial_id)
     trace, source = _readable_trace(record), _source(record)
     if json:
@@ -153,8 +155,13 @@ def show(
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
     print(f"trial {record.id}")
-    print(*(f"  {name + ':':<11}{value}" for name, value in facts.items() if value), sep="\n")
+    print(*(f"  {name + ':':<11}{printable(value)}" for name, value in facts.items() if value), sep="\n")
     print(f"\ntrace:\n{trace}\n\nsource:\n{source or 'not available'}")
+
+
+app.command()(db_upkeep.export)
+app.command("import")(db_upkeep.import_records)
+app.command()(db_upkeep.prune)
 
 
 def _readable_trace(record: Record) -> str:

@@ -1,0 +1,1 @@
+"""Moves records between databases, through files."""

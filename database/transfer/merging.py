@@ -1,0 +1,137 @@
+"""Merges results from another database into this one, without duplicates."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import sqlalchemy as sa
+
+from metasched.database import writes
+from metasched.database.engines import insert_new, take_turn
+from metasched.database.queries import entry_of, search_of
+from metasched.database.schema import trials
+from metasched.database.subjects import Subject, store_subject
+from metasched.database.transfer.lines import Fields, moment
+from metasched.records import Measurement, Race, Status
+from metasched.target import Target
+from metasched.workload import Workload
+
+
+@dataclass(eq=False)
+class Owner:
+    """A workload and target as a file names them."""
+
+    workload: Workload
+    target: Target
+    subject: Subject | None = None  # once their rows are known to be committed
+
+
+@dataclass(frozen=True)
+class Result:
+    line: int
+    kind: str
+    owner: Owner
+    fields: Fields
+    believed: bool
+
+
+@dataclass
+class Merged:
+    counts: Counter[str] = field(default_factory=Counter)  # by the names of `Imported`'s fields
+    problems: list[tuple[int, str]] = field(default_factory=list)
+    subjects: dict[Owner, Subject] = field(default_factory=dict)
+
+
+def merge(connection: sa.Connection, results: list[Result]) -> Merged:
+    take_turn(connection)  # or two imports of one file could each add a race
+    merged = Merged()
+    for owner in dict.fromkeys(result.owner for result in results):
+        merged.subjects[owner] = owner.subject or store_subject(connection, owner.workload, owner.target)
+    _merge_trials(connection, [result for result in results if result.kind == "trial"], merged)
+    for result in results:
+        if result.kind == "race":
+            _merge_race(connection, result, merged)
+        elif result.kind == "library_search":
+            _merge_library_search(connection, result, merged)
+    return merged
+
+
+def _trial_row(result: Result) -> writes.Row:
+    fields = result.fields
+    row = writes.trial_columns(fields["space"], fields["decisions"], fields["trace"], fields["strategy"])
+    measurement = Measurement(Status(fields["status"]), fields["seconds"], fields["error"], fields["method"])
+    row |= writes.outcome_columns(measurement, verified=result.believed and fields["verified"])
+    return row | {"versions": fields["versions"], "created_at": moment(fields["created_at"])}
+
+
+def _overrules(row: writes.Row, stored: writes.Row) -> bool:
+    """A check beats a claim, and a kernel that was wrong once is wrong."""
+    if stored["status"] != Status.OK:
+        return False
+    checked = row["verified"] or row["status"] != Status.OK
+    return bool(row["status"] == Status.WRONG_RESULT or (checked and not stored["verified"]))
+
+
+def _stored(connection: sa.Connection, subject: Subject, keys: list[str]) -> dict[str, writes.Row]:
+    columns = trials.c.kernel_key, trials.c.id, trials.c.status, trials.c.verified
+    query = sa.select(*columns).where(subject.owns(trials), trials.c.kernel_key.in_(keys))
+    return {row.kernel_key: row._asdict() for row in connection.execute(query)}
+
+
+def _merge_trials(connection: sa.Connection, results: list[Result], merged: Merged) -> None:
+    rows: list[writes.Row] = [_trial_row(result) | merged.subjects[result.owner].ids for result in results]
+    keys = defaultdict(list)
+    for result, row in zip(results, rows, strict=True):
+        keys[result.owner].append(row["kernel_key"])
+    known = {
+        (merged.subjects[owner].workload_id, merged.subjects[owner].target_id, key): stored
+        for owner, own_keys in keys.items()
+        for key, stored in _stored(connection, merged.subjects[owner], own_keys).items()
+    }
+    new = []
+    for result, row in zip(results, rows, strict=True):
+        stored = known.setdefault((row["workload_id"], row["target_id"], row["kernel_key"]), row)
+        if stored is row:
+            new.append(row)
+        elif result.believed and _overrules(row, stored):
+            stored |= (outcome := {name: row[name] for name in writes.OUTCOME})
+            if "id" in stored:  # or else it is among the new ones
+                # Unless a search has found it wanting since it was read.
+                writes.set_outcome(connection, stored["id"], outcome, trials.c.status == Status.OK.value)
+            merged.counts["updated"] += 1
+        else:
+            merged.counts["duplicates"] += 1
+    if new:
+        connection.execute(insert_new(connection, trials), new)
+    merged.counts["trials"] += len(new)
+    merged.counts["unverified"] += sum(row["status"] == Status.OK and not row["verified"] for row in new)
+
+
+def _merge_race(connection: sa.Connection, result: Result, merged: Merged) -> None:
+    subject, fields = merged.subjects[result.owner], result.fields
+    if writes.has_race(connection, subject, when := moment(fields["created_at"])):
+        merged.counts["duplicates"] += 1
+        return
+    keys = [entry["kernel_key"] for entry in fields["entries"] if entry["kernel_key"] is not None]
+    ids = {key: stored["id"] for key, stored in _stored(connection, subject, keys).items()}
+    if ids.keys() != set(keys):
+        # Without one of its entries it might name the wrong winner.
+        merged.problems.append(
+            (result.line, "a trial of this race is neither in the file nor in the database")
+        )
+        return
+    entries = tuple(
+        entry_of(SimpleNamespace(**entry, trial_id=ids.get(entry["kernel_key"])))
+        for entry in fields["entries"]
+    )
+    writes.insert_race(
+        connection, subject, Race(entries, fields["method"], fields["trials"], fields["versions"]), when
+    )
+    merged.counts["races"] += 1
+
+
+def _merge_library_search(connection: sa.Connection, result: Result, merged: Merged) -> None:
+    subject, fields = merged.subjects[result.owner], result.fields
+    search, when = search_of(SimpleNamespace(**fields)), moment(fields["created_at"])
+    is_new = writes.add_library_search(connection, subject, fields["library"], search, when)
+    merged.counts["library_searches" if is_new else "duplicates"] += 1
