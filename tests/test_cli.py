@@ -73,6 +73,10 @@ def test_quick_commands_load_nothing_heavy(arguments, tuned):
     ("arguments", "message"),
     [
         ("tune 0x4x4", "m must be at least 1"),
+        ("tune -4x4x4", "-4"),
+        ("tune 4x-4x4", "n must be at least 1"),
+        ("tune 9..4x4x4", "least M"),
+        ("tune 4x4x4 --seq-len 5", "sequence length"),
         ("tune 4x4", "cannot read the shape"),
         ("tune 4.5x4x4", "cannot read the shape"),
         ("tune 400000x400000x8", "GiB"),

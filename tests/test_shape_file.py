@@ -26,6 +26,7 @@ FORMS = {
     "a note of two lines": CLEAN.replace("epilogue", "epilogue,note")
     .replace("gelu", 'gelu,"a\n""b"""')
     .encode(),
+    "copied from Markdown": f"```csv\n{CLEAN}```\n".encode(),
     "other columns": b"K,note,N,M,Group,DType,Epilogue\n16,x,8,4096,large,bf16,bias+gelu\n3,y,2,1,small\n",
 }
 
@@ -56,6 +57,7 @@ def test_one_shape_a_line(read):
     [
         (b"", "no workloads"),
         (b"m,n,k\n", "no workloads"),
+        pytest.param(b"x" * 100_001, "no table of shapes", id="one long line"),
         (b"\x7fELF\x02\x01\x00\x00", "not a text file"),
         (b"m,n,k\n1,2,3\n\n4.096,2,3\n", "line 4: m must be a whole number"),
         (b"m,n,k\n1.43E+04,2,3\n", "line 2: m must be a whole number"),
@@ -117,8 +119,8 @@ def test_flags_and_counts(read):
 
 def test_tunableop(read):
     rows = read(
-        b"Validator,PT_VERSION,2.4.0\n"
-        b"GemmTunableOp_Half_TN,tn_4096_16_1024,Default,inf\n"
+        b"sep=,\nValidator,PT_VERSION,2.4.0\nMy results\n"
+        b"GemmTunableOp_Half_TN,,tn_4096_16_1024,Default,inf\n"
         b"GemmTunableOp_tf32_NT,nt_30_20_10_ld_32_24_40\n"
         b"GemmAndBiasTunableOp_BFloat16_TN,tn_30_1_10_ld_10_1_1,Gemm_1,0.1\n"
         b"GemmStridedBatchedTunableOp_double_NN,nn_30_20_10_B_4_ld_30_10_30\n"
@@ -191,3 +193,24 @@ def test_damaged_files_give_rows_or_an_input_error(tmp_path_factory, content, pl
         assert str(path) in str(error)
     else:
         assert rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"1x1x1\n" * 50_001, b'{"shapes": [' + b"[1,1,1]," * 50_000 + b"[1,1,1]]}"],
+    ids=["lines", "json"],
+)
+def test_too_many_rows(content, read):
+    with pytest.raises(InputError, match="at most 50,000 rows"):
+        read(content)
+
+
+def test_a_config_with_numbers_as_other_tools_write_them(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"n_embd": 8.0, "n_layer": "2", "vocab_size": 11}')
+    assert [(row.workload.n, row.count) for row in read_shapes(path, tokens=[1])][::4] == [(24, 2), (11, 1)]
+
+
+def test_ranges_of_m(read):
+    expected = [ShapeRow(Matmul(64, 8, 4, dtype="f16", layout="nt", min_m=2))]
+    for content in (b"2..64x8x4", b"m,n,k\n2..64,8,4", b'{"min_m": 2, "m": 64, "n": 8, "k": 4}'):
+        assert read(content) == expected

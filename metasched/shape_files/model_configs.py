@@ -7,7 +7,7 @@ from typing import Any
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
-from metasched.shape_files.rows import RawRows
+from metasched.shape_files.rows import RawRows, typed_number
 
 _BERT_LIKE = ("bert", "roberta", "xlm-roberta", "camembert")
 _LLAMA_LIKE = (
@@ -59,7 +59,7 @@ def _layers(config: Mapping[str, Any]) -> list[_Layer]:
     def size(key: str, default: int | None = None) -> int:
         if config.get(key) is None and default is None:
             raise InputError(f"the config has no {key}")
-        return whole_number(key, default if config.get(key) is None else config[key])
+        return whole_number(key, default if config.get(key) is None else typed_number(key, config[key]))
 
     kind = config.get("model_type") or ("gpt2" if "n_embd" in config else "llama")
     if kind == "gpt2":

@@ -67,15 +67,14 @@ def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
 
 def _typed(name: str, cell: Any) -> Any:
     if name in _NUMBERS:
-        return _integer(
-            name, str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
-        )
+        return typed_number(name, cell)
     if name in _FLAGS and str(cell).strip().lower() not in _TRUTH:
         raise InputError(f"{name} must be true or false, not {cell!r}")
     return _TRUTH[str(cell).strip().lower()] if name in _FLAGS else cell
 
 
-def _integer(name: str, cell: str) -> int:
+def typed_number(name: str, value: Any) -> int:
+    cell = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     # 4.096E+03 has every digit, but 1.43E+04 may be what a spreadsheet made of 14336.
     if (match := re.fullmatch(r"([0-9])\.?([0-9]{0,20})[eE]\+?([0-9]{1,2})", cell)) and len(match[2]) >= int(
         match[3]

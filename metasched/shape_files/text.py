@@ -2,16 +2,20 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from metasched.errors import InputError
 
-MAX_FILE_BYTES = 16 << 20
+MAX_FILE_BYTES, MAX_ROWS = 16 << 20, 50_000
+_LONGEST_LINE = 100_000
 DELIMITERS = ",;\t|"
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 Line = tuple[int, str]  # its number and its text
+_Row = TypeVar("_Row")
 
 
 def read_text(path: Path) -> str:
@@ -31,7 +35,8 @@ def read_text(path: Path) -> str:
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise InputError(f"{path} is not a text file; save it as CSV")
-    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
+    text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
+    return re.sub(r"(?m)^```\w*$", "", text)  # the fences of text that was copied from Markdown
 
 
 def _all_lines(text: str) -> Iterator[Line]:
@@ -44,10 +49,19 @@ def _all_lines(text: str) -> Iterator[Line]:
         number += match[0].count("\n")
 
 
+def at_most_max_rows(rows: Iterable[_Row]) -> list[_Row]:
+    """Counting is quick, and checking each row's workload is not."""
+    if len(found := list(islice(rows, MAX_ROWS + 1))) > MAX_ROWS:
+        raise InputError(f"a list of shapes has at most {MAX_ROWS:,} rows; merge equal ones with a count")
+    return found
+
+
 def content_lines(text: str) -> list[Line]:
     """Without blank rows and comments."""
+    if max(map(len, text.split("\n"))) > _LONGEST_LINE:
+        raise InputError(f"it has a line of over {_LONGEST_LINE:,} characters, and so is no table of shapes")
     return [
         (number, line)
-        for number, line in _all_lines(text)
+        for number, line in at_most_max_rows(_all_lines(text))
         if line.strip(f' \xa0"\x1a{DELIMITERS}') and not line.lstrip(' \t"').startswith("#")
     ]

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from metasched.errors import InputError
@@ -18,7 +19,7 @@ _SIGNATURE = re.compile(
 
 
 def _fields(line: str) -> list[str]:
-    return [field.strip(' "\xa0') for field in re.split(f"[{DELIMITERS}]", line)]
+    return [field for cell in re.split(f"[{DELIMITERS}]", line) if (field := cell.strip(' "\xa0'))] or [""]
 
 
 def looks_like_tunableop(lines: list[Line]) -> bool:
@@ -26,7 +27,8 @@ def looks_like_tunableop(lines: list[Line]) -> bool:
 
 
 def tunableop_rows(lines: list[Line]) -> RawRows:
-    for number, line in lines:
+    # Above the first entry there may be a title.
+    for number, line in dropwhile(lambda each: not re.search(r"TunableOp_|[nt]{2}_\d", each[1]), lines):
         if (fields := _fields(line))[0] != "Validator":
             yield f"line {number}", partial(_named_values, *[*fields, ""][:2])
 
