@@ -1,14 +1,35 @@
 """The least time that a device could take, from its peak rates."""
 
+import json
+import math
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from metasched.measure.worker import Worker
+from metasched.paths import cache_folder
+from metasched.records import digest
 from metasched.target import Target
 from metasched.workload import Matmul
 
 # Multiply-adds of one multiprocessor in a cycle, dense: 16-bit on tensor cores, float32, float64.
 # Other inputs on tensor cores scale from the first by their size.
 _GPU_RATES = {80: (1024, 64, 64), 86: (512, 128, 2), 89: (512, 128, 2), 90: (2048, 128, 128)}
+# For reports that are made away from the GPU: the top clock in MHz, and the memory's GB/s, by driver's name.
+_NOMINAL = {
+    "NVIDIA A100-SXM4-40GB": (1410, 1555),
+    "NVIDIA A100-SXM4-80GB": (1410, 2039),
+    "NVIDIA A100-PCIE-40GB": (1410, 1555),
+    "NVIDIA A100 80GB PCIe": (1410, 1935),
+    "NVIDIA A10": (1695, 600),
+    "NVIDIA A40": (1740, 696),
+    "NVIDIA L4": (2040, 300),
+    "NVIDIA L40S": (2520, 864),
+    "NVIDIA H100 80GB HBM3": (1980, 3350),
+    "NVIDIA H100 PCIe": (1755, 2000),
+    "NVIDIA H100 NVL": (1785, 3900),
+    "NVIDIA H200": (1980, 4800),
+}
 _PROBE_SECONDS = 120
 
 
@@ -17,16 +38,22 @@ class Roofline:
     target: Target
     cycles_per_second: float  # a multiprocessor's clock, or the vector multiply-adds of a CPU core
     bytes_per_second: float
+    origin: str = "measured"
 
     @classmethod
     def of(cls, target: Target) -> "Roofline | None":
-        """A GPU's follows from its boost clocks, and a CPU's is measured. None for a GPU unknown to us."""
+        """For a local device. A GPU's follows from its boost clocks, and a CPU's is measured.
+
+        None for a GPU unknown to us.
+        """
         if target.kind == "cpu":
             probe = Worker("metasched.measure.cpu_peaks:CpuPeaks", target)
             try:
-                return cls(target, *probe.call("measure", timeout=_PROBE_SECONDS))
+                measured = cls(target, *probe.call("measure", timeout=_PROBE_SECONDS))
             finally:
                 probe.stop()
+            measured._remember()
+            return measured
         if target.sm not in _GPU_RATES:
             return None
         from metasched.runtime.cuda_driver import gpu_attribute
@@ -35,7 +62,29 @@ class Roofline:
             1000 * gpu_attribute(target.index, name) for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE")
         )
         bus_bytes = gpu_attribute(target.index, "GLOBAL_MEMORY_BUS_WIDTH") / 8
-        return cls(target, hertz, 2 * memory_hertz * bus_bytes)  # two transfers a clock
+        return cls(target, hertz, 2 * memory_hertz * bus_bytes, "nominal")  # two transfers a clock
+
+    @classmethod
+    def known(cls, target: Target) -> "Roofline | None":
+        """Without the device: a listed GPU's nominal peaks, or those that a CPU has shown on this machine."""
+        if target.kind == "cuda":
+            if target.model not in _NOMINAL or target.sm not in _GPU_RATES:
+                return None
+            megahertz, gigabytes = _NOMINAL[target.model]
+            return cls(target, megahertz * 1e6, gigabytes * 1e9, "nominal")
+        with suppress(OSError, ValueError, TypeError):
+            cycles, bandwidth = map(float, json.loads(_peaks_file(target).read_bytes()))
+            if 0 < cycles < math.inf and 0 < bandwidth < math.inf and target.vector_bytes:
+                return cls(target, cycles, bandwidth)
+        return None
+
+    def _remember(self) -> None:
+        """The highest so far, since a busy machine can only measure too little."""
+        before, file = self.known(self.target) or self, _peaks_file(self.target)
+        cycles = max(self.cycles_per_second, before.cycles_per_second)
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps([cycles, max(self.bytes_per_second, before.bytes_per_second)]))
 
     def _multiply_adds_a_cycle(self, workload: Matmul) -> float:
         if self.target.kind == "cpu":
@@ -44,6 +93,13 @@ class Roofline:
         dtype = workload.product_type
         return double if dtype.size == 8 else tensor * 2 / dtype.size if dtype.tensor_core_sm else single
 
+    def peak_flops(self, workload: Matmul) -> float:
+        """For the workload's dtype."""
+        return 2 * self._multiply_adds_a_cycle(workload) * self.target.cores * self.cycles_per_second
+
     def least_seconds(self, workload: Matmul) -> float:
-        rate = self._multiply_adds_a_cycle(workload) * self.target.cores * self.cycles_per_second
-        return max(workload.flops / 2 / rate, workload.bytes_moved / self.bytes_per_second)
+        return max(workload.flops / self.peak_flops(workload), workload.bytes_moved / self.bytes_per_second)
+
+
+def _peaks_file(target: Target) -> Path:
+    return cache_folder() / "peaks" / f"{digest(target.identity())}.json"

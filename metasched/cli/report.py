@@ -1,0 +1,30 @@
+"""`metasched report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metasched.cli import options as opt
+from metasched.cli.db_options import OnlyTarget, open_existing
+from metasched.cli.output import note
+from metasched.integers import whole_number
+
+
+def report(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    target: OnlyTarget = None,
+    sources: Annotated[
+        int, typer.Option(help="Include the source of this many winners, the latest first.")
+    ] = 50,
+    db: opt.Db = None,
+) -> None:
+    """Write one self-contained HTML page about everything that is tuned."""
+    from metasched.report import whole_page
+    from metasched.report.files import check_destination, write_page
+
+    whole_number("--sources", sources, least=0)
+    check_destination(output)
+    with open_existing(db) as database:
+        write_page(output, whole_page(database, target, sources))
+    note(f"wrote {output}")
