@@ -80,12 +80,12 @@ class JobQueue:
             row = connection.execute(jobs.select().where(jobs.c.id == job_id)).first()
         return _job(row) if row else None
 
-    def newest(self, state: State | None, before: int | None, limit: int) -> list[JobRecord]:
+    def newest(self, state: State | None, after: int | None, limit: int) -> list[JobRecord]:
         query = sa.select(*_BRIEFLY).order_by(jobs.c.id.desc()).limit(limit)
         if state is not None:
             query = query.where(_is(state))
-        if before is not None:
-            query = query.where(jobs.c.id < before)
+        if after is not None:
+            query = query.where(jobs.c.id < after)
         with self._connections.reading() as connection:
             return [_job(row) for row in connection.execute(query)]
 

@@ -8,13 +8,21 @@ from typing import Annotated
 
 import typer
 
-from metasched.cli import bench, db, doctor, sample, shapes, tune
+from metasched.cli import bench, db, doctor, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
 from metasched.measure.imports import keep_torch_out
 from metasched.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (tune.tune, bench.bench, shapes.shapes, sample.sample, doctor.doctor):
+for command in (
+    tune.tune,
+    bench.bench,
+    shapes.shapes,
+    sample.sample,
+    report.report,
+    serve.serve,
+    doctor.doctor,
+):
     app.command()(command)
 app.add_typer(db.app, name="db")
 

@@ -1,0 +1,77 @@
+"""`metasched serve`: the routes, and beside them the dispatcher of jobs."""
+
+import logging
+import socket
+from collections.abc import Sequence
+
+import uvicorn
+
+from metasched.database import Database
+from metasched.database.job_queue import JobQueue
+from metasched.errors import InputError
+from metasched.service.app import create_app
+from metasched.service.dispatcher import Dispatcher
+from metasched.service.metrics import Metrics
+from metasched.service.settings import Settings
+from metasched.service.stations import Station
+from metasched.service.watch import JobWatch
+
+_SHUTDOWN_SECONDS = 5
+log = logging.getLogger("metasched.service")
+
+
+class _Server(uvicorn.Server):
+    watch: JobWatch
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.watch.close()  # or it would wait for every follower's time to run out
+        await super().shutdown(sockets)
+
+
+def serve(location: str, stations: Sequence[Station], settings: Settings) -> None:
+    """Until a signal ends it."""
+    # No patience: in an outage, requests get their answer at once, and jobs have their leases.
+    with _listen(settings.host, settings.port) as listener, Database(location, patience=0) as database:
+        if database.name == ":memory:":
+            raise InputError("jobs run in processes of their own, so --db must be a file or a server")
+        queue = JobQueue(database)
+        metrics, watch = Metrics(queue), JobWatch(queue)
+        dispatcher = Dispatcher(queue, location, stations, settings.lease_seconds, metrics)
+        config = uvicorn.Config(
+            create_app(database, queue, watch, metrics, settings, dispatcher.wake),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        server = _Server(config)
+        server.watch = watch
+        dispatcher.start()
+        try:
+            host, port = listener.getsockname()[:2]
+            log.info("serving %s on http://%s:%d", database.name, f"[{host}]" if ":" in host else host, port)
+            for station in stations:
+                log.info("taking jobs for %s as %s", station.device.target, station.device.name)
+            server.run([listener])
+        finally:
+            dispatcher.stop()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    # Whatever the resolver would make of it, `localhost` has been let off a token.
+    address = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
+    try:
+        listener = socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
+    except (OSError, TypeError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        cause = cause.partition(" (while")[0]
+        raise InputError(
+            f"cannot listen on {host}:{port}: {cause}; choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
