@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.records import Decisions, Measurement, kernel_key
-from metasched.spaces import DesignSpace, Space, matmul_module, select_spaces, trace_spaces
+from metasched.spaces import DesignSpace, Space, module_of, select_spaces, trace_spaces
 from metasched.target import Target
-from metasched.workload import Matmul, Workload
+from metasched.workload import as_workload
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ Postprocessor = Callable[[Candidate], bool]
 class Observation:
     """A trial, as far as a strategy cares; `seconds` is None for one that failed."""
 
-    workload: Matmul
+    workload: Any  # of the kind that the space takes
     space: Space
     decisions: Decisions
     seconds: float | None
@@ -55,7 +55,7 @@ class TuneContext:
     threads: int = 1
     seed: int = 0
     # For strategies that learn. The history holds earlier trials on this target, of this workload and others.
-    workload: Matmul | None = None
+    workload: Any = None
     target: Target | None = None
     history: Sequence[Observation] = ()
 
@@ -68,24 +68,28 @@ class TuneContext:
     @classmethod
     def create(
         cls,
-        workload: Workload,
+        workload: Any,
         target: Target,
         spaces: Iterable[str | Space] | None = None,
         threads: int = 1,
         seed: int = 0,
     ) -> Self:
-        """With every space that applies, unless some are named, and their hardware rules as postprocessor."""
-        if not isinstance(workload, Matmul):
-            raise InputError(f"no design space covers {workload}")
-        chosen = select_spaces(spaces)
+        """With every space that applies, unless some are named, and the spaces' own postprocessing.
+
+        `workload` may also be a PrimFunc.
+        """
+        workload, chosen = as_workload(workload), select_spaces(spaces)
         if not (designs := trace_spaces(chosen, workload, target)):
-            names = ", ".join(space.name for space in chosen)
+            names = ", ".join(each.name for each in chosen if spaces or isinstance(workload, each.takes))
             raise InputError(f"no kernel for {workload} on {target} in the spaces {names}")
 
         def obeys_hardware(candidate: Candidate) -> bool:
             return candidate.space.reject(workload, target, candidate.decisions) is None
 
-        return cls(matmul_module(workload), designs, [obeys_hardware], threads, seed, workload, target)
+        def finishes(candidate: Candidate) -> bool:
+            return candidate.space.postprocess(candidate.schedule, workload, target)
+
+        return cls(module_of(workload), designs, [obeys_hardware, finishes], threads, seed, workload, target)
 
 
 class SearchStrategy(ABC):

@@ -5,12 +5,15 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import s_tir
 
 from metasched.records import Decisions, kernel_key
 from metasched.spaces import DesignSpace, Space
+from metasched.spaces.rules.generated import RuleDesign
 from metasched.strategies.base import Candidate, TuneContext, passes
+from metasched.strategies.rule_genes import RuleGenes
 
 _NEIGHBOURS = 8
 
@@ -21,36 +24,57 @@ class Genome:
     values: tuple[int, ...]  # of its sampled decisions, in order
 
 
+class _SketchGenes:
+    """The decisions of a sketch, each of which is one of a few values."""
+
+    def __init__(self, choices: Any) -> None:
+        self.names, self._choices = tuple(choices), list(choices.values())
+        self.mutable = [place for place, values in enumerate(self._choices) if len(values) > 1]
+
+    def draw(self, chance: random.Random) -> tuple[int, ...]:
+        return tuple(chance.choices(list(each), list(each.values()))[0] for each in self._choices)
+
+    def mutate(self, values: tuple[int, ...], chance: random.Random) -> tuple[int, ...]:
+        place = chance.choice(self.mutable)
+        other = chance.choice([value for value in self._choices[place] if value != values[place]])
+        return (*values[:place], other, *values[place + 1 :])
+
+    def closest(self, wanted: Decisions) -> tuple[int, ...]:
+        return tuple(
+            min(options, key=lambda value: abs(value - wanted[name]))
+            if name in wanted
+            else next(iter(options))
+            for name, options in zip(self.names, self._choices, strict=True)
+        )
+
+
 class Breeder:
     def __init__(self, context: TuneContext) -> None:
         self._context, self._designs = context, context.design_spaces
         self._cumulative_weights = list(itertools.accumulate(design.weight for design in self._designs))
         self._neighbours = functools.cache(self._find_neighbours)
+        self._genes = functools.cache(self._find_genes)
 
     def design(self, genome: Genome) -> DesignSpace:
         return self._designs[genome.design]
 
     def decisions(self, genome: Genome) -> Decisions:
-        sketch = self.design(genome).sketch
-        return dict(sorted({**sketch.fixed, **dict(zip(sketch.choices, genome.values, strict=True))}.items()))
+        sampled = dict(zip(self._genes(genome.design).names, genome.values, strict=True))
+        return dict(sorted({**self.design(genome).sketch.fixed, **sampled}.items()))
 
     def key(self, genome: Genome) -> str:
         return kernel_key(self.design(genome).space.name, self.decisions(genome))
 
     def draw(self, chance: random.Random) -> Genome:
         (index,) = chance.choices(range(len(self._designs)), cum_weights=self._cumulative_weights)
-        choices = self._designs[index].sketch.choices.values()
-        return Genome(index, tuple(chance.choices(list(each), list(each.values()))[0] for each in choices))
+        return Genome(index, self._genes(index).draw(chance))
 
     def mutate(self, genome: Genome, chance: random.Random) -> Genome:
         """Changes one decision, or moves to a similar trace and keeps the decisions."""
-        choices = list(self.design(genome).sketch.choices.values())
-        open_places = [place for place, values in enumerate(choices) if len(values) > 1]
-        if not open_places or chance.random() < 0.4:
+        genes = self._genes(genome.design)
+        if not genes.mutable or chance.random() < 0.4:
             return self._adapted(chance.choice(self._neighbours(genome.design)), self.decisions(genome))
-        place, values = chance.choice(open_places), list(genome.values)
-        values[place] = chance.choice([value for value in choices[place] if value != values[place]])
-        return Genome(genome.design, tuple(values))
+        return Genome(genome.design, genes.mutate(genome.values, chance))
 
     def cross(self, mother: Genome, father: Genome, chance: random.Random) -> Genome:
         """The mother's trace, with each decision from either parent."""
@@ -67,28 +91,25 @@ class Breeder:
 
     def express(self, genome: Genome) -> Candidate | None:
         """Replays the trace with these decisions, and applies the postprocessors."""
-        design = self.design(genome)
-        # A sketch's choices are the first instructions of its trace.
-        pairs = zip(design.trace.insts, design.sketch.choices.values(), genome.values, strict=False)
-        trace = s_tir.Trace(
-            design.trace.insts, {step: list(values).index(value) for step, values, value in pairs}
-        )
+        design, decisions = self.design(genome), self.decisions(genome)
         schedule = s_tir.Schedule(self._context.module, seed=1, error_render_level="none")
         try:
-            trace.apply_to_schedule(schedule, remove_postproc=True)
+            design.decided(decisions).apply_to_schedule(schedule, remove_postproc=True)
         except (RuntimeError, ValueError):
             return None
-        candidate = Candidate(design.space, self.decisions(genome), schedule)
+        if design.decisions_of(schedule) != decisions:
+            return None  # TVM replaced one that did not fit, which gave another genome's kernel
+        candidate = Candidate(design.space, decisions, schedule)
         return candidate if passes(self._context.postprocessors, candidate) else None
 
     def _adapted(self, index: int, wanted: Decisions) -> Genome:
-        values = [
-            min(options, key=lambda value: abs(value - wanted[name]))
-            if name in wanted
-            else next(iter(options))
-            for name, options in self._designs[index].sketch.choices.items()
-        ]
-        return Genome(index, tuple(values))
+        return Genome(index, self._genes(index).closest(wanted))
+
+    def _find_genes(self, index: int) -> _SketchGenes | RuleGenes:
+        design = self._designs[index]
+        if isinstance(design, RuleDesign):
+            return RuleGenes(design, self._context.module)
+        return _SketchGenes(design.sketch.choices)
 
     def _by_likeness(self, space: Space, decisions: Decisions) -> list[int]:
         def distance(index: int) -> float:

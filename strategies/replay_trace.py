@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import tvm
 from tvm import s_tir
 
+from metasched.functions.ir_json import private_copy
 from metasched.integers import whole_number
 from metasched.records import Measurement, kernel_key
-from metasched.spaces.base import DesignSpace, read_decisions
+from metasched.spaces.base import DesignSpace
 from metasched.strategies.base import Candidate, TuneContext, passes
 from metasched.strategies.windowed import WindowedStrategy
 
@@ -61,7 +61,7 @@ class Sampler:
         designs = context.design_spaces
         self._undecided = [s_tir.Trace(design.trace.insts, {}) for design in designs]
         self._cumulative_weights = list(itertools.accumulate(design.weight for design in designs))
-        self._cumulative_sizes = list(itertools.accumulate(design.sketch.size for design in designs))
+        self._cumulative_sizes = list(itertools.accumulate(design.size for design in designs))
         self._all_keys: set[str] | None = None
         if self._cumulative_sizes[-1] <= _COUNTABLE:
             self._all_keys = {
@@ -70,8 +70,7 @@ class Sampler:
                 for decisions in design.sketch.all_decisions()
             }
         # Threads that shared a module would contend for its reference counts.
-        saved = tvm.ir.save_json(context.module)
-        self._modules = [tvm.ir.load_json(saved) for _ in range(context.threads)]
+        self._modules = [private_copy(context.module) for _ in range(context.threads)]
 
     def settle(self) -> None:
         """Takes note of the last batch's rejections. Until then, asking again gives the same batch."""
@@ -120,7 +119,7 @@ class Sampler:
                 trace.apply_to_schedule(schedule, remove_postproc=True)
             except (RuntimeError, ValueError):
                 continue  # a primitive cannot apply with these decisions
-            candidate = Candidate(design.space, read_decisions(schedule), schedule)
+            candidate = Candidate(design.space, design.decisions_of(schedule), schedule)
             if candidate.key in taken:
                 continue
             if passes(self.context.postprocessors, candidate):
@@ -131,9 +130,5 @@ class Sampler:
     def _pick(self, chance: random.Random, evenly: bool) -> tuple[DesignSpace, Any]:
         weights = self._cumulative_sizes if evenly else self._cumulative_weights
         (index,) = chance.choices(range(len(weights)), cum_weights=weights)
-        design, trace = self.context.design_spaces[index], self._undecided[index]
-        if evenly:
-            # A sketch's choices are the first instructions of its trace.
-            pairs = zip(trace.insts, design.sketch.choices.values(), strict=False)
-            trace = s_tir.Trace(trace.insts, {step: chance.randrange(len(values)) for step, values in pairs})
-        return design, trace
+        design = self.context.design_spaces[index]
+        return design, design.decided_evenly(chance) if evenly else self._undecided[index]

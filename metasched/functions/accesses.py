@@ -1,6 +1,7 @@
 """A function's loads and stores in the order of execution, in terms of its loop variables."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +64,13 @@ class Body:
 
     def of(self, buffer: Any) -> list[Access]:
         return [access for access in self.accesses if access.buffer.same_as(buffer)]
+
+    def visits_all(self, buffer: Any, indices: Sequence[Any]) -> bool:
+        """Whether the subscripts are loops of their own, each over its whole axis."""
+        axes = [
+            (index, int(size)) for index, size in zip(indices, buffer.shape, strict=True) if int(size) > 1
+        ]
+        return len({index for index, size in axes if self.loops.get(index) == range(size)}) == len(axes)
 
     def _resolved(self, expression: Any) -> Any:
         return tvm_ffi.structural_map(expression, (tvm.ir.Var, lambda var: self._bound.get(var, var)))

@@ -61,6 +61,15 @@ def canonical_json(value: Any) -> str:
     return json.dumps({"root_index": by_index[graph["root_index"]], "nodes": new}, separators=(",", ":"))
 
 
+def private_copy(module: Any) -> Any:
+    """It shares no node with the original, and any number of schedules may start from it."""
+    copy = tvm.ir.load_json(tvm.ir.save_json(module))
+    # A schedule edits in place any loop or block that has one reference, even if a parent of it has two.
+    copy.held_statements = []
+    tvm_ffi.structural_walk(copy["main"].body, (tvm.tirx.Stmt, copy.held_statements.append))
+    return copy
+
+
 def edited(value: Any, type_key: str, edit: Callable[[dict[str, Any]], None]) -> Any:
     """A copy, after `edit` has changed the fields of every node of one type."""
     graph = json.loads(tvm.ir.save_json(value))

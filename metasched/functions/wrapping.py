@@ -1,6 +1,7 @@
 """Between TVM's PrimFunc and our plain `Function`."""
 
 import functools
+import math
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm import s_tir, tirx
 
 from metasched.errors import InputError, summary
 from metasched.functions.accesses import Access, Body, Unsupported, find_all
-from metasched.functions.ir_json import canonical_json
+from metasched.functions.ir_json import canonical_json, private_copy
 from metasched.tuning.preflight import check_tvm
 from metasched.workload.function import ELEMENT_BYTES, Function, Parameter, Use
 
@@ -80,13 +81,11 @@ def _dtype_and_shape(variable: Any) -> tuple[str, tuple[int, ...] | None]:
     shape = tuple(int(extent.value) for extent in variable.shape)
     if min(shape, default=1) < 1:
         raise Unsupported(f"has no elements in {name}, so there is nothing to tune")
-    offset = variable.elem_offset
-    if (
-        variable.strides
-        or not isinstance(offset, tirx.IntImm)
-        or offset.value
-        or variable.scope() != "global"
-    ):
+    # An offset that the caller may choose is 0 here.
+    offset = variable.elem_offset.value if isinstance(variable.elem_offset, tirx.IntImm) else 0
+    strides = [getattr(stride, "value", None) for stride in variable.strides]
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if offset or strides not in ([], dense) or variable.scope() != "global":
         raise Unsupported(f"gives {name} strides, an offset or a scope; declare it as a plain buffer")
     return dtype, shape
 
@@ -99,9 +98,7 @@ def _use(body: Body, variable: Any, shape: tuple[int, ...] | None) -> Use:
     for access in body.of(variable):
         if access.is_store:
             stores.append(access)
-        elif not any(
-            _same_element(store, access) or _filled_before(store, access, shape, body) for store in stores
-        ):
+        elif not any(_same_element(store, access) or _filled_before(store, access, body) for store in stores):
             reads_what_it_held = True
     return Use.INPUT if not stores else Use.IN_PLACE if reads_what_it_held else Use.OUTPUT
 
@@ -112,11 +109,10 @@ def _same_element(store: Access, load: Access) -> bool:
     return bool(tvm_ffi.structural_equal(*pair))
 
 
-def _filled_before(store: Access, load: Access, shape: tuple[int, ...], body: Body) -> bool:
+def _filled_before(store: Access, load: Access, body: Body) -> bool:
     """Whether the store's loops write every element, and end before the load."""
-    indices = [(index, extent) for index, extent in zip(store.indices, shape, strict=True) if extent > 1]
-    whole = {index for index, extent in indices if body.loops.get(index) == range(extent)}
-    return not store.conditions and len(whole) == len(indices) and whole.isdisjoint(load.loops)
+    ended = set(store.indices).isdisjoint(load.loops)
+    return ended and not store.conditions and body.visits_all(store.buffer, store.indices)
 
 
 @functools.lru_cache(maxsize=16)
@@ -138,4 +134,5 @@ def prim_func(workload: Function) -> Any:
 
 
 def function_module(workload: Function) -> Any:
-    return tvm.IRModule({"main": prim_func(workload).with_attr("global_symbol", "main")})
+    """The caller's own copy."""
+    return private_copy(tvm.IRModule({"main": prim_func(workload).with_attr("global_symbol", "main")}))

@@ -1,11 +1,12 @@
 """What the runner needs of a device: operands for one workload, a checker and a clock."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from metasched.measure.cases import Case, Verdict
 from metasched.runtime.executable import Executable
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Function, Matmul
 
 
 class Timer(Protocol):
@@ -19,10 +20,13 @@ class Timer(Protocol):
 
 
 class Rig(Protocol):
-    cases: tuple[Case, Case]  # exact, random
     method: str
     screen_seconds: float  # the length of a sample when screening
     race_seconds: float  # and in a race
+
+    @property
+    def cases(self) -> Sequence[Case]:
+        """The exact one first. The last is random, and is the one that is timed."""
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         """Runs once into a poisoned output with guard bands."""
@@ -36,7 +40,11 @@ class Rig(Protocol):
     def close(self) -> None: ...
 
 
-def make_rig(workload: Matmul, target: Target) -> Rig:
+def make_rig(workload: Matmul | Function, target: Target) -> Rig:
+    if isinstance(workload, Function):
+        from metasched.functions.rig import FunctionRig
+
+        return FunctionRig(workload, target)
     if target.kind == "cpu":
         from metasched.measure.cpu_rig import CpuRig
 

@@ -7,14 +7,15 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from metasched.errors import DeviceError
+from metasched.errors import BuildError, DeviceError
+from metasched.functions.executable import load_function
 from metasched.measure.rig import Rig, Timer, make_rig
 from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import Executable, load_executable
 from metasched.runtime.vendor_calls import padded
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Function, Matmul
 
 _SCREEN_SAMPLES = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
@@ -38,7 +39,7 @@ class Runner:
         if target.kind == "cpu":
             import metasched.runtime.cpu  # noqa: F401  so that loading TVM is not part of a trial's time
 
-    def prepare(self, workload: Matmul) -> None:
+    def prepare(self, workload: Matmul | Function) -> None:
         self._contenders.clear()
         self._resources.close()
         self._workload = workload
@@ -103,12 +104,14 @@ class Runner:
     ) -> _Contender | Measurement:
         vendor = source if isinstance(source, VendorCall) else None
         workload, rig = self._workload, self._rig
-        if vendor and vendor.role is Role.PADDED:
+        if vendor and vendor.role is Role.PADDED and isinstance(workload, Matmul):
             workload = padded(workload)
             rig = resources.enter_context(closing(make_rig(workload, self._target)))
         try:
-            executable = resources.enter_context(closing(load_executable(source, workload, self._target)))
+            executable = resources.enter_context(closing(self._load(source, workload)))
             fault, error = _check(rig, executable)
+        except BuildError as refusal:
+            return Measurement(Status.BUILD_ERROR, error=str(refusal))  # a function's baseline is built here
         except DeviceError as refusal:
             if vendor is None or "cublas" not in str(refusal).lower():
                 raise
@@ -117,6 +120,11 @@ class Runner:
             return Measurement(Status.WRONG_RESULT, error=fault)
         timer = resources.enter_context(closing(rig.timer(executable, sample_seconds)))
         return _Contender(timer, error, fault is None, vendor)
+
+    def _load(self, source: Artifact | VendorCall, workload: Matmul | Function) -> Executable:
+        if isinstance(workload, Function):
+            return load_function(source, workload, self._target)
+        return load_executable(source, workload, self._target)
 
     def _fault_after_timing(self, source: Artifact | VendorCall) -> str | None:
         """Launches that overlap can race where a lone one does not."""
@@ -127,5 +135,5 @@ class Runner:
 
 
 def _check(rig: Rig, executable: Executable) -> tuple[str | None, float]:
-    exact, drawn = (rig.check(executable, case) for case in rig.cases)
-    return exact.fault or drawn.fault, drawn.relative_error
+    verdicts = [rig.check(executable, case) for case in rig.cases]
+    return next((each.fault for each in verdicts if each.fault), None), verdicts[-1].relative_error

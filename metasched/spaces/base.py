@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +12,21 @@ from typing import Any, ClassVar
 from tvm import s_tir
 
 from metasched.errors import BuildError
+from metasched.functions.wrapping import function_module
 from metasched.records import Decisions, kernel_key
 from metasched.runtime.artifact import TensorMap
 from metasched.spaces.matmul_tir import matmul_module
 from metasched.target import Target
-from metasched.workload import Matmul, Workload
+from metasched.workload import Function, Matmul, Workload
 
 _ANNOTATION_PREFIX = "metasched."
+# Stands for the size of a design space whose kernels cannot be listed.
+UNCOUNTED = 1 << 20
+
+
+def module_of(workload: Any) -> Any:
+    """The module on which a workload's spaces are traced."""
+    return function_module(workload) if isinstance(workload, Function) else matmul_module(workload)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Space(ABC):
     """A family of kernels. It holds no state, and threads share it."""
 
     name: ClassVar[str]
+    takes: ClassVar[type[Workload]] = Matmul  # the kind of workload that its methods are given
     # For a decision added after a release: the value that gives the kernel of older records.
     defaults: ClassVar[Decisions] = {}
 
@@ -65,12 +75,26 @@ class Space(ABC):
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         """No two combinations of decisions may give the same kernel."""
 
+    def designs(self, workload: Matmul, target: Target) -> "list[DesignSpace]":
+        """Its sketches as traces, with weights that add up to its share."""
+        share = self.share(workload, target)
+        sketches = self.sketches(workload, target) if share > 0 else []
+        total = sum(sketch.weight for sketch in sketches)
+        return [
+            DesignSpace(self, each, _trace_sketch(self, each, workload, target), share * each.weight / total)
+            for each in sketches
+        ]
+
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         """Why these decisions are impossible, if they are. Called before any compile."""
         return None
 
     def schedule(self, sch: Any, workload: Matmul, target: Target, values: Mapping[str, Any]) -> None:  # noqa: B027
         """Applies primitives. Fixed decisions are ints; sampled ones may be random variables."""
+
+    def postprocess(self, sch: Any, workload: Matmul, target: Target) -> bool:
+        """Finishes a candidate's schedule, and says whether to keep it."""
+        return True
 
     @abstractmethod
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program: ...
@@ -94,7 +118,7 @@ class Space(ABC):
 
     def scheduled(self, workload: Matmul, target: Target, decisions: Decisions) -> Any:
         """The workload's function after `schedule`, for a space whose trace is the schedule."""
-        sch = s_tir.Schedule(matmul_module(workload), error_render_level="fast")
+        sch = s_tir.Schedule(module_of(workload), error_render_level="fast")
         self.schedule(sch, workload, target, decisions)
         return sch.mod["main"]
 
@@ -108,22 +132,34 @@ class DesignSpace:
     trace: Any
     weight: float
 
+    @property
+    def size(self) -> int:
+        return self.sketch.size
 
-def trace_spaces(spaces: Iterable[Space], workload: Matmul, target: Target) -> list[DesignSpace]:
-    module = matmul_module(workload)
-    designs = []
-    for space in spaces:
-        share = space.share(workload, target)
-        sketches = space.sketches(workload, target) if share > 0 else []
-        total = sum(sketch.weight for sketch in sketches)
-        for sketch in sketches:
-            trace = _trace_sketch(module, space, sketch, workload, target)
-            designs.append(DesignSpace(space, sketch, trace, share * sketch.weight / total))
-    return designs
+    def decisions_of(self, sch: Any) -> Decisions:
+        """Those of a replay of this trace."""
+        return read_decisions(sch)
+
+    def decided(self, decisions: Decisions) -> Any:
+        """The trace with these decisions."""
+        return self._with(list(values).index(decisions[name]) for name, values in self.sketch.choices.items())
+
+    def decided_evenly(self, chance: random.Random) -> Any:
+        """The trace with decisions drawn without regard to their weights."""
+        return self._with(chance.randrange(len(values)) for values in self.sketch.choices.values())
+
+    def _with(self, positions: Iterable[int]) -> Any:
+        # A sketch's choices are the first instructions of its trace.
+        return s_tir.Trace(self.trace.insts, dict(zip(self.trace.insts, positions, strict=False)))
 
 
-def _trace_sketch(module: Any, space: Space, sketch: Sketch, workload: Matmul, target: Target) -> Any:
-    sch = s_tir.Schedule(module, seed=1)
+def trace_spaces(spaces: Iterable[Space], workload: Any, target: Target) -> list[DesignSpace]:
+    suited = (space for space in spaces if isinstance(workload, space.takes))
+    return [design for space in suited for design in space.designs(workload, target)]
+
+
+def _trace_sketch(space: Space, sketch: Sketch, workload: Matmul, target: Target) -> Any:
+    sch = s_tir.Schedule(module_of(workload), seed=1)
     values: dict[str, Any] = dict(sketch.fixed)
     for name, weights in sketch.choices.items():
         total = sum(weights.values())
@@ -153,6 +189,10 @@ def trace_to_json(trace: Any) -> str:
 
 def trace_as_python(workload: Workload, trace_json: str) -> str:
     """A stored trace as schedule calls, for reading. TVM interprets the JSON; no Python runs."""
+    if isinstance(workload, Function):
+        from metasched.spaces.rules.recorded import apply_trace
+
+        return "\n".join(apply_trace(module_of(workload), trace_json).trace.as_python())
     if not isinstance(workload, Matmul):
         return trace_json
     sch = s_tir.Schedule(matmul_module(workload), error_render_level="none")

@@ -1,21 +1,25 @@
 """The stored trials from which a strategy may learn."""
 
-from metasched.spaces import SPACES
+import math
+
+from metasched.spaces import built_in_spaces
+from metasched.spaces.rules import Recorded
 from metasched.strategies import Observation
 from metasched.tuning.workbench import Workbench
-from metasched.workload import Matmul
 
 # A cost model learns from this many of the most similar workloads, which bounds its time to train.
 _WORKLOADS_TO_LEARN_FROM = 12
 
 
 def history(bench: Workbench) -> list[Observation]:
-    spaces = {**SPACES, **bench.own_spaces}
-    stored = [each.workload for each in bench.database.stats(target=bench.target)]
-    matmuls = sorted((each for each in stored if isinstance(each, Matmul)), key=bench.workload.distance)
+    spaces = {**built_in_spaces(), **bench.own_spaces}
+    del spaces[Recorded.name]  # its decisions are a packed trace
+    distance, stored = bench.workload.distance, bench.database.workloads(bench.target)
+    related = sorted((each for each in stored if math.isfinite(distance(each))), key=distance)
     return [
         Observation(workload, spaces[record.space], record.decisions, record.seconds)
-        for workload in matmuls[:_WORKLOADS_TO_LEARN_FROM]
+        for workload in related[:_WORKLOADS_TO_LEARN_FROM]
         for record in bench.database.trials(workload, bench.target)
-        if record.space in spaces
+        # A time from elsewhere may be of another device or another method.
+        if record.space in spaces and record.verdict != "unverified"
     ]

@@ -1,10 +1,12 @@
 """From a stored record back to a kernel that can be called."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, overload
 
 from metasched.database.store import Database, Location, opened
 from metasched.errors import NotTunedError
+from metasched.functions.kernel import FunctionKernel
 from metasched.hardware import resolve_target
 from metasched.measure.builder_pool import BuilderPool
 from metasched.records import Race, Record, Role, VendorCall
@@ -13,7 +15,7 @@ from metasched.runtime.executable import Executable, load_executable
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Function, Matmul, as_workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
@@ -26,27 +28,56 @@ def build_record(record: Record, spaces: "Iterable[str | Space]" = ()) -> Artifa
         return builders.submit(record.workload, record.target, space, record.decisions).result()
 
 
+@overload
 def load(
     workload: Matmul,
+    target: str | Target = ...,
+    db: Database | Location = ...,
+    *,
+    vendor: bool = ...,
+    spaces: "Iterable[str | Space]" = ...,
+) -> Kernel: ...
+
+
+@overload
+def load(
+    workload: Any,
+    target: str | Target = ...,
+    db: Database | Location = ...,
+    *,
+    vendor: bool = ...,
+    spaces: "Iterable[str | Space]" = ...,
+) -> Kernel | FunctionKernel: ...
+
+
+def load(
+    workload: Any,
     target: str | Target = "auto",
     db: Database | Location = None,
     *,
     vendor: bool = True,
     spaces: "Iterable[str | Space]" = (),
-) -> Kernel:
+) -> Kernel | FunctionKernel:
     """The fastest checked implementation of the latest race; with `vendor=False`, the best generated one.
 
-    `spaces` supplies the user's own spaces, if the record came from one.
+    `workload` is a `Matmul` or a PrimFunc. `spaces` supplies the user's own, if the record came from one.
     """
+    workload = as_workload(workload)
     device, record, race = resolve_target(target), None, None
     if isinstance(db, Database) or Database.exists(db):
         with opened(db) as database:
             record, race = database.best(workload, device), database.latest_race(workload, device)
     if record is None:
+        argument = workload.label if isinstance(workload, Function) else repr(workload)
         raise NotTunedError(
-            f"no tuned kernel for {workload} on {device}; run metasched.tune({workload!r}) first"
+            f"no tuned kernel for {workload} on {device}; run metasched.tune({argument}) first"
         )
-    if vendor and race and (call := _faster_vendor_call(race, device)):
+    call = _faster_vendor_call(race, device) if vendor and race else None
+    if isinstance(workload, Function):
+        # Its baseline is a kernel too, which the cache keeps like any other.
+        built = build_record(replace(record, space="unscheduled", decisions={}) if call else record, spaces)
+        return FunctionKernel(workload, device, built, None if call else record)
+    if call:
         return Kernel(workload, device, load_on_device(call, workload, device), None, None)
     artifact = build_record(record, spaces)
     return Kernel(workload, device, load_on_device(artifact, workload, device), record, artifact.source)

@@ -1,6 +1,7 @@
 """A strategy's candidates, with nothing measured and no device needed."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
@@ -9,11 +10,10 @@ from metasched.strategies import Candidate, SearchStrategy, TuneContext
 from metasched.target import Target
 from metasched.tuning.options import choose_strategy, sampling_threads
 from metasched.tuning.preflight import check_tvm
-from metasched.workload import Matmul
 
 
 def sample(
-    workload: Matmul,
+    workload: Any,
     target: str | Target = "auto",
     count: int = 8,
     *,
@@ -22,7 +22,10 @@ def sample(
     threads: int | None = None,
     spaces: Iterable[str | Space] | None = None,
 ) -> list[Candidate]:
-    """The first `count` that `tune` would try on an empty database. `target` may be `cuda:sm_90a`."""
+    """The first `count` that `tune` would try on an empty database. `target` may be `cuda:sm_90a`.
+
+    `workload` is a `Matmul` or a PrimFunc.
+    """
     count = whole_number("count", count, most=100_000)
     check_tvm()
     searcher, device = choose_strategy(strategy), resolve_target(target, allow_absent=True)

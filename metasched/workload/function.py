@@ -98,6 +98,11 @@ class Function(Workload):
         return [parameter for parameter in self.parameters if parameter.written]
 
     @property
+    def accumulate(self) -> bool:
+        """As of a matmul: whether a second call gives another result."""
+        return any(parameter.use is Use.IN_PLACE for parameter in self.parameters)
+
+    @property
     def slots(self) -> list[str]:
         """What kernels call the parameters, whose own names need not be unique or fit for C."""
         return [f"p{index}" for index in range(len(self.parameters))]
