@@ -74,3 +74,15 @@ class Planted(Space):
                             )
                         )
         return Program({name: with_pointer_parameters(builder.get())})
+
+
+class Copies(Planted):
+    """The sound kernel many times over, for runs that need many cheap trials."""
+
+    def __init__(self, copies, faults=("none",)):
+        super().__init__(faults)
+        self.copies = copies
+
+    def sketches(self, workload, target):
+        counts = {FAULTS.index(fault): self.copies if fault == "none" else 1 for fault in self.faults}
+        return [Sketch({"fault": fault}, {"copy": dict.fromkeys(range(n), 1)}) for fault, n in counts.items()]

@@ -1,9 +1,12 @@
 """Runs the command line as users do, and watches the processes that it starts."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "metasched"]
@@ -47,3 +50,34 @@ def survivors(pids, patience=10):
     while (alive := pids & {pid for pid, _ in _states()}) and time.monotonic() < end:
         time.sleep(0.1)
     return alive
+
+
+def descendants_of(pid):
+    parents, found = dict(_states()), {pid}
+    while new := {child for child, parent in parents.items() if parent in found} - found:
+        found |= new
+    return found - {pid}
+
+
+def command_of(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode()
+    except OSError:
+        return ""
+
+
+def kill_all(pids):
+    """As a power cut would: none of them sees another die."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+def wait_for(condition, patience=120):
+    """The condition's first true value."""
+    end = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.01)
+    return value

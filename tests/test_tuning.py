@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 from oracle import assert_computes
-from planted import FAULTS, Planted
+from planted import FAULTS, Copies, Planted
 from processes import children_of
 
 import metasched
@@ -15,6 +15,7 @@ from metasched import Database, Matmul, Status
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Measurement, Role, VendorCall
 from metasched.runtime.vendor_calls import default_calls, library_version
+from metasched.tuning import confirmation
 
 SMALL = Matmul(48, 40, 56)
 
@@ -83,6 +84,30 @@ def test_a_stored_kernel_that_fails_as_a_finalist_is_disqualified(cpu, db):
         result = metasched.tune(SMALL, cpu, trials=2, db=database, spaces=[Planted(["none"])])
         assert result.best.decisions == {"fault": 0}
         assert database.trial(liar.id).status is Status.WRONG_RESULT
+
+
+def test_trials_from_elsewhere_are_checked_before_the_race(cpu, db, monkeypatch):
+    """The budget is met, and the fastest claims lack their space, are wrong, or cannot be built."""
+    monkeypatch.setitem(confirmation._CHECKED, "cpu", 2)
+    claims = [("absent", "none"), ("planted", "zeros"), ("planted", "no build"), *[("planted", "none")] * 3]
+    with metasched.Tuner(cpu, db) as tuner:
+        for copy, (space, fault) in enumerate(claims):
+            decisions, claim = (
+                {"fault": FAULTS.index(fault), "copy": copy},
+                Measurement(Status.OK, 1e-9 * (1 + copy)),
+            )
+            tuner.database.add_trial(
+                SMALL, cpu, space, decisions, claim, trace="[]", strategy="x", verified=False
+            )
+        result, again = (tuner.tune(SMALL, trials=6, spaces=[Copies(6)]) for _ in range(2))
+        trials = tuner.database.trials()
+    assert [record.verdict for record in trials] == [
+        *("unverified", "wrong_result", "build_error"),
+        *("ok", "ok", "unverified"),
+    ]
+    assert {entry.trial_id for entry in result.race.entries} == {trials[3].id, trials[4].id, None}
+    assert min(trials[3].seconds, trials[4].seconds, result.best.seconds) > 1e-7
+    assert (result.new_trials, result.best.provisional, again.best) == (0, False, result.best)
 
 
 def test_no_working_kernel_is_an_error(cpu, db):

@@ -32,6 +32,10 @@ class RunnerClient:
             self._prepared = None
             self._worker.start()
 
+    def wait_until_ready(self) -> None:
+        self.warm_up()
+        self._worker.wait_until_ready()
+
     def library(self) -> str | None:
         """The vendor library on this runner's machine."""
         return library_version(self.target)

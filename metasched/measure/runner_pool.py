@@ -17,6 +17,7 @@ T = TypeVar("T")
 Task = Callable[[RunnerClient], T]
 
 MOST_ATTEMPTS = 6
+_PAUSE_SECONDS = 0.1  # before a lost device is tried again; it doubles with each failure
 log = logging.getLogger("metasched")
 
 
@@ -111,6 +112,10 @@ class RunnerPool:
     def size(self) -> int:
         return max(1, len(self._devices))
 
+    @property
+    def has_devices(self) -> bool:
+        return bool(self._devices)
+
     def add(self, device: Device) -> None:
         thread = threading.Thread(target=self._serve, args=(device,), name="metasched-run", daemon=True)
         with self._changed:
@@ -197,7 +202,7 @@ class RunnerPool:
                 return
             if failures < MOST_ATTEMPTS:
                 log.warning("%s was lost, and its work is repeated: %s", device, error)
-                self._changed.wait_for(lambda: device not in self._devices, 0.1 * 2**failures)
+                self._changed.wait_for(lambda: device not in self._devices, _PAUSE_SECONDS * 2**failures)
             elif len(self._devices) > 1:
                 log.warning("%s is left out: %s", device, error)
                 self._devices.discard(device)

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from metasched.errors import MetaschedError, summary
+from metasched.errors import MetaschedError, TuningError, summary
 from metasched.measure import scratch
 from metasched.measure.imports import keep_torch_out
 
@@ -32,7 +32,12 @@ def serve(factory: str, descriptor: str, parent: str, folder: str) -> None:
         served.append(pkgutil.resolve_name(factory)(*cloudpickle.loads(request)))
 
     def answer(request: bytes) -> Any:
-        method, arguments = cloudpickle.loads(request)
+        try:
+            method, arguments = cloudpickle.loads(request)
+        except ImportError as error:  # no kernel's fault
+            raise TuningError(
+                f"{error}; workers must be able to import the module of your own space"
+            ) from error
         return getattr(served[0], method)(*arguments)
 
     try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from metasched.errors import TuningError
 from metasched.records import Role
+from metasched.tuning.confirmation import confirm_fastest
 from metasched.tuning.final import run_final
 from metasched.tuning.options import SearchOptions, choose_strategy
 from metasched.tuning.results import Progress, StopReason, TuneResult
@@ -63,10 +64,11 @@ class Job:
         if race_again or race is None or race.trials != total or race.fastest(Role.GENERATED) is None:
             if self.search:
                 self.search.progress("racing")
+            confirm_fastest(self.bench)
             run_final(self.bench)
             race = database.latest_race(workload, target)
         if (best := database.best(workload, target)) is None:
-            failures = database.trials(workload, target, limit=1)
+            failures = database.trials(workload, target, status="failed", limit=1)
             cause = f"; the first failed with: {failures[0].error}" if failures else ""
             raise TuningError(f"none of {total} kernels for {workload} works{cause}. Try more trials")
         if self.stopped_by == "exhausted":

@@ -34,8 +34,6 @@ def check_toolchain(target: Target) -> None:
 
 def check_workload(workload: Workload, target: Target, memory_bytes: int | None = None) -> None:
     """`memory_bytes` is for a device of another machine."""
-    if not isinstance(workload, Workload):
-        raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
     available = memory_bytes or device_memory_bytes(target)
     if (needed := workload.bytes_to_check(target.kind == "cuda")) > available:
         raise InputError(

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from metasched.errors import BuildError
 from metasched.records import Baseline, Measurement, Record, Status
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import default_calls
@@ -113,20 +112,11 @@ class Search:
                     if self._out_of_time():
                         waiting.clear()
                 else:
-                    running[self._start(next_build[0])] = waiting.popleft()
+                    running[self._bench.screen_built(next_build[0])] = waiting.popleft()
         finally:
             for future in running:
                 future.cancel()
         return [results[index] for index in sorted(results)]
-
-    def _start(self, build: Future[Artifact]) -> Future[Measurement]:
-        try:
-            artifact = build.result()
-        except BuildError as error:
-            failed: Future[Measurement] = Future()
-            failed.set_result(Measurement(Status.BUILD_ERROR, error=str(error)))
-            return failed
-        return self._bench.screen(artifact)
 
     def _commit(self, candidate: Candidate, measurement: Measurement, strategy: str) -> None:
         bench = self._bench

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from itertools import repeat
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,16 +20,21 @@ from metasched.tuning.results import ManyResults, Progress, TuneResult
 from metasched.tuning.scheduler import share_budget
 from metasched.tuning.site import local_site
 from metasched.tuning.workbench import Workbench
-from metasched.workload import Workload
+from metasched.workload import Workload, as_workload
 
 if TYPE_CHECKING:
     from metasched.strategies import SearchStrategy
 
+Tunable = Workload | Any  # or a TIR PrimFunc, or an IRModule of one
 Report = Callable[[Progress], None]
 
 
 class Tuner:
-    """Tunes workloads for one target, and keeps its worker processes warm between them."""
+    """Tunes workloads for one target, and keeps its worker processes warm between them.
+
+    `all_gpus` measures on every local GPU of the target's model. `ray` is a cluster's address: the target
+    is then chosen among its devices, and may be part of a model's name.
+    """
 
     def __init__(
         self,
@@ -36,11 +42,20 @@ class Tuner:
         db: Database | Location = None,
         *,
         timeout: float | str | None = None,
+        ray: str | None = None,
         all_gpus: bool = False,
     ) -> None:
         trial_seconds = parse_seconds("timeout", timeout)
         with ExitStack() as resources:
-            self._site = resources.enter_context(local_site(target, trial_seconds, all_gpus))
+            if ray is None:
+                self._site = resources.enter_context(local_site(target, trial_seconds, all_gpus))
+            else:
+                from metasched.cluster.connection import connected
+
+                resources.enter_context(connected(ray))
+                from metasched.cluster.site import cluster_site
+
+                self._site = resources.enter_context(cluster_site(target, trial_seconds))
             self.target = self._site.target
             self.database = resources.enter_context(opened(db))
             self._resources = resources.pop_all()
@@ -68,7 +83,7 @@ class Tuner:
 
     def tune(
         self,
-        workload: Workload,
+        workload: Tunable,
         strategy: "str | SearchStrategy | None" = None,
         trials: int | None = None,
         seed: int = 0,
@@ -79,20 +94,24 @@ class Tuner:
     ) -> TuneResult:
         """See `metasched.tune`."""
         start, options = monotonic(), SearchOptions.checked(strategy, trials, seed, **settings)
-        job = self._job(workload, options, progress)
+        job = self._job(as_workload(workload), options, progress)
         job.advance(options.trials, start + options.seconds)
         return job.finish(race_again)
 
     def tune_many(
         self,
-        workloads: Mapping[Workload, int] | Iterable[Workload],
+        workloads: Mapping[Tunable, int] | Iterable[Tunable],
         *,
         progress: Report | None = None,
         **settings: Any,
     ) -> ManyResults:
         """Workloads with counts, and the options of `tune`. `time` is for them all, races included."""
         start, options = monotonic(), SearchOptions.checked(**settings)
-        counts = {workload: whole_number("count", count) for workload, count in Counter(workloads).items()}
+        counts = Counter[Workload]()
+        for workload, count in (
+            workloads.items() if isinstance(workloads, Mapping) else zip(workloads, repeat(1))
+        ):
+            counts[as_workload(workload)] += whole_number("count", count)
         jobs = {self._job(workload, options, progress): count for workload, count in counts.items()}
         shared = math.isfinite(options.seconds)
         if shared:
@@ -106,11 +125,11 @@ class Tuner:
                     results[job.bench.workload] = job.finish()
             except TuningError as error:
                 failures[job.bench.workload] = str(error)
-        return ManyResults(counts, results, failures, monotonic() - start)
+        return ManyResults(dict(counts), results, failures, monotonic() - start)
 
 
 def tune(
-    workload: Workload,
+    workload: Tunable,
     target: str | Target = "auto",
     strategy: "str | SearchStrategy | None" = None,
     trials: int | None = None,
@@ -118,14 +137,14 @@ def tune(
     db: Database | Location = None,
     *,
     timeout: float | str | None = None,
+    ray: str | None = None,
     all_gpus: bool = False,
     **options: Any,
 ) -> TuneResult:
     """Searches for the fastest kernel, stores every trial in `db`, and returns the best.
 
     `trials` is the total for this workload and target, stored ones included: 64 unless `time` is given.
-    `timeout` bounds one candidate's run. `all_gpus` measures on every GPU of the target's model.
-    Further options:
+    `timeout` bounds one candidate's run. `ray` and `all_gpus` are those of `Tuner`. Further options:
 
     - `time`: when the search stops, as seconds or `"3m"`; the final race follows it.
     - `trials_per_iter`, `threads`: candidates in a batch, and the threads that sample them.
@@ -133,6 +152,8 @@ def tune(
     - `progress`: called with a `Progress` after every trial.
     - `race_again`: re-time the finalists even if nothing new was tried.
     """
-    check_workload(workload, resolved := resolve_target(target))
-    with Tuner(resolved, db, timeout=timeout, all_gpus=all_gpus) as tuner:
+    workload = as_workload(workload)
+    if ray is None:
+        check_workload(workload, target := resolve_target(target))  # before a database is created
+    with Tuner(target, db, timeout=timeout, ray=ray, all_gpus=all_gpus) as tuner:
         return tuner.tune(workload, strategy, trials, seed, **options)

@@ -7,9 +7,10 @@ from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from metasched.database import Database
+from metasched.errors import BuildError
 from metasched.measure.builder_pool import Builders
 from metasched.measure.runner_pool import Runners
-from metasched.records import Decisions, Measurement, VendorCall
+from metasched.records import Decisions, Measurement, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.workload import Workload
@@ -32,3 +33,13 @@ class Workbench:
 
     def screen(self, source: Artifact | VendorCall) -> Future[Measurement]:
         return self.runners.submit(methodcaller("screen", self.workload, source))
+
+    def screen_built(self, build: Future[Artifact]) -> Future[Measurement]:
+        """Waits for the build, whose failure is a measurement too."""
+        try:
+            artifact = build.result()
+        except BuildError as error:
+            failed: Future[Measurement] = Future()
+            failed.set_result(Measurement(Status.BUILD_ERROR, error=str(error)))
+            return failed
+        return self.screen(artifact)

@@ -1,0 +1,103 @@
+"""A cluster as a place to tune: the devices of one model, for as long as they come and go."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from metasched.cluster.builders import RayBuilders
+from metasched.cluster.device import RayDevice
+from metasched.cluster.nodes import choose_target
+from metasched.cluster.roster import Roster
+from metasched.errors import TargetError, TuningError, summary
+from metasched.measure.runner_pool import RunnerPool
+from metasched.target import Target
+from metasched.tuning.preflight import check_tvm
+from metasched.tuning.site import Site
+
+# With no device or no builder left, a job waits this long for a node to join.
+PATIENCE_SECONDS = 300.0
+_SURVEY_SECONDS = 120
+_REFRESH_SECONDS = 0.5
+log = logging.getLogger("metasched")
+
+
+@contextmanager
+def cluster_site(name: str | Target, timeout: float | None) -> Iterator[Site]:
+    """This process must be connected."""
+    check_tvm()
+    roster, end = Roster(), time.monotonic() + _SURVEY_SECONDS
+    roster.refresh()
+    while not roster.complete and time.monotonic() < end:
+        time.sleep(0.05)
+        roster.refresh()
+    target = choose_target(name, roster.nodes, roster.notes)
+    if not any(node.builds_for(target) for node in roster.nodes):
+        raise TargetError(f"no node can compile for {target}; give one with the cuda extra some CPUs")
+    memory = min(node.facts.memory_bytes[target] for node in roster.nodes if target in node.devices)
+    with ExitStack() as resources:
+        builders = resources.enter_context(closing(RayBuilders(roster, target)))
+        runners = resources.enter_context(closing(RunnerPool()))
+        resources.enter_context(closing(_Watch(roster, target, timeout, builders, runners)))
+        yield Site(target, builders, runners, memory)
+
+
+class _Watch:
+    """Keeps the pool's devices in step with the nodes."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        target: Target,
+        timeout: float | None,
+        builders: RayBuilders,
+        runners: RunnerPool,
+    ) -> None:
+        self._roster, self._target, self._timeout = roster, target, timeout
+        self._builders, self._runners = builders, runners
+        self._devices: dict[tuple[str, int], RayDevice] = {}
+        self._stalled_since: float | None = None
+        self._update_devices()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="metasched-watch", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._stop.wait(_REFRESH_SECONDS):
+            try:
+                self._roster.refresh()
+                self._update_devices()
+                working = self._runners.has_devices and self._builders.nodes
+                self._note_stall(None if working else f"no node is left for {self._target}")
+            except Exception as error:
+                self._note_stall(f"the cluster does not answer ({summary(error)})")
+
+    def _update_devices(self) -> None:
+        target = self._target
+        present = {
+            (node.id, number): node
+            for node in self._roster.nodes
+            for number in range(node.devices.count(target))
+        }
+        for key in self._devices.keys() - present.keys():
+            log.warning("%s is gone, and its work is repeated elsewhere", self._devices[key])
+            self._runners.remove(self._devices.pop(key))
+        for key in present.keys() - self._devices.keys():
+            self._devices[key] = RayDevice(present[key], target, self._timeout, on_gpu=target.kind == "cuda")
+            self._runners.add(self._devices[key])
+
+    def _note_stall(self, cause: str | None) -> None:
+        if cause is None:
+            self._stalled_since = self._builders.failure = None
+        elif self._stalled_since is None:
+            self._stalled_since = time.monotonic()
+            log.warning("%s; waiting up to %g s", cause, PATIENCE_SECONDS)
+        elif time.monotonic() - self._stalled_since > PATIENCE_SECONDS:
+            error = TuningError(f"{cause}; finished trials are stored, and the same command resumes")
+            self._builders.failure = error
+            self._runners.fail_waiting(error)
