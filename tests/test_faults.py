@@ -156,7 +156,6 @@ sys.modules["torch"] = None
 from contextlib import suppress
 from pathlib import Path
 import metasched
-from planted import Copies
 
 def fill(folder):
     with suppress(OSError), open(Path(folder, "filling"), "wb", buffering=0) as file:
@@ -189,7 +188,7 @@ def test_a_full_or_read_only_cache_is_harmless_and_a_full_disk_is_no_kernels_fau
         [*private, sys.executable, "-c", SHORT_OF_DISK, db],
         capture_output=True,
         text=True,
-        env=os.environ | {"METASCHED_CACHE": str(cache), "PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"METASCHED_CACHE": str(cache)},
         preexec_fn=on_one_core,
         timeout=300,
     )

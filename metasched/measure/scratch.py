@@ -8,7 +8,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from metasched.errors import TuningError
+
 _PREFIX = "metasched-worker-"
+_LEAST_FREE_BYTES = 2 << 20  # about what the files of a large CPU kernel take
 
 
 def new_name() -> str:
@@ -28,6 +31,14 @@ def occupy(folder: str) -> None:
                 break
             os.close(descriptor)
     tempfile.tempdir = folder
+
+
+def check_space(failure: Exception) -> None:
+    """A failure on a full disk is no kernel's fault."""
+    folder = tempfile.gettempdir()
+    with suppress(OSError):
+        if (disk := shutil.disk_usage(folder)).total and disk.free < _LEAST_FREE_BYTES:
+            raise TuningError(f"no space is left in {folder}; free some, or set TMPDIR") from failure
 
 
 def remove(folder: str | Path) -> None:

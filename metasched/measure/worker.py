@@ -4,7 +4,6 @@ The process is a fresh interpreter: forking breaks CUDA and TVM's threads, and `
 import the user's script again.
 """
 
-import errno
 import json
 import os
 import signal
@@ -75,8 +74,11 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise TuningError(_SHUT_DOWN)
+            try:
+                self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            except OSError as error:
+                raise TuningError(f"cannot create a temporary file ({error}); set TMPDIR") from error
             ours, theirs = socket.socketpair()
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115
             # A killed process cannot clean up, so its temporary files go into a folder that we know.
             self._scratch = scratch.new_name()
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
@@ -103,6 +105,7 @@ class Worker:
                 raise
             except MetaschedError as error:
                 self.stop()
+                scratch.check_space(error)
                 raise TuningError(f"a worker could not start ({error}); run `metasched doctor`") from error
             self._ready = True
 
@@ -115,10 +118,8 @@ class Worker:
         try:
             return self._exchange(cloudpickle.dumps((method, arguments)), timeout)
         except MetaschedError as error:
-            # Compilers and loaders report this in their own words, and no kernel is at fault.
-            if os.strerror(errno.ENOSPC) in str(error):
-                folder = os.path.dirname(self._scratch)
-                raise TuningError(f"no space is left in {folder}; free some, or set TMPDIR") from error
+            # Compilers and loaders fail in many ways then, and cannot even log why.
+            scratch.check_space(error)
             raise
 
     def _exchange(self, request: bytes | None, timeout: float | None) -> Any:
