@@ -16,8 +16,9 @@ def row_sum(rows=24, columns=96, dtype="float32"):
     return from_te(lambda x: topi.sum(x, axis=1), ((rows, columns), dtype))
 
 
-def matmul(size=16, dtype="float32"):
-    return from_te(topi.nn.matmul, ((size, size), dtype), ((size, size), dtype))
+def matmul(size=16, dtype="float32", free_layout=False):
+    function = from_te(topi.nn.matmul, ((size, size), dtype), ((size, size), dtype))
+    return function if free_layout else function.without_attr("layout_free_buffers")
 
 
 def select():

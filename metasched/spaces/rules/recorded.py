@@ -52,7 +52,8 @@ class Recorded(FunctionSpace):
 
     def replay(self, workload: Function, target: Target, decisions: Decisions) -> Any:
         try:
-            words = (decisions[f"w{n}"].to_bytes(_WORD_BYTES, "little") for n in range(len(decisions)))
+            count = sum(name.startswith("w") for name in decisions)
+            words = (decisions[f"w{number}"].to_bytes(_WORD_BYTES, "little") for number in range(count))
             trace_json = zlib.decompressobj().decompress(b"".join(words), _LONGEST_TRACE).decode()
         except (KeyError, OverflowError, ValueError, zlib.error) as error:
             raise BuildError("these decisions hold no trace; the record is damaged") from error
