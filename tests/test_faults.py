@@ -1,9 +1,10 @@
-"""Real runs that are interrupted, killed, or short of disk."""
+"""Real runs that are interrupted, killed, short of disk, or long."""
 
 import json
 import os
 import random
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
+from planted import Copies
 from processes import children_of, command_of, descendants_of, kill_all, survivors, wait_for
 
+import metasched
 from metasched import Database, Status
 
 STOPPABLE = [sys.executable, str(Path(__file__).with_name("stoppable.py"))]
@@ -195,3 +198,28 @@ def test_a_full_or_read_only_cache_is_harmless_and_a_full_disk_is_no_kernels_fau
     expected = ["1 []", "2", f"no space is left in {scratch}; free some, or set TMPDIR"]
     assert done.stdout.splitlines() == expected, done.stderr
     assert [record.status for record in stored_trials(db)] == [Status.OK] * 2
+
+
+def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
+    """benchmarks/memory.py runs 2,000 trials."""
+    sizes = runpy.run_path(Path(__file__).parent.parent / "benchmarks" / "memory.py")["private_mebibytes"]
+    monkeypatch.setattr("metasched.tuning.site.usable_cpus", lambda: 1)
+    others, seen = children_of(os.getpid()), {}
+
+    def look(progress):
+        if progress.trial and progress.trials in (48, 144):
+            pids = [os.getpid(), *sorted(children_of(os.getpid()) - others)]
+            kernels = sum(Path(f"/proc/{pid}/maps").read_text().count("metasched-worker-") for pid in pids)
+            seen[progress.trials] = (
+                sizes(),
+                pids,
+                kernels,
+                [len(os.listdir(f"/proc/{p}/fd")) for p in pids[1:]],
+            )
+
+    options = {"trials_per_iter": 8, "threads": 1, "spaces": [Copies(4000)], "progress": look}
+    metasched.tune(metasched.Matmul(64, 64, 16), cpu, trials=144, db=db, **options)
+    (early, *held_early), (late, *held_late) = seen[48], seen[144]
+    assert held_early == held_late
+    assert min(early.values()) > 20
+    assert {role: late[role] - early[role] for role in early if late[role] - early[role] > 3} == {}
