@@ -12,11 +12,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from metasched.database.engines import storable
 from metasched.database.job_records import Device, DeviceStatus, JobRecord, Lease, State
+from metasched.database.queries import in_utc
 from metasched.database.schema import devices, jobs
 from metasched.database.store import Database
 from metasched.database.subjects import insert_unless_present
-from metasched.errors import InputError, MetaschedError
+from metasched.errors import MetaschedError
 from metasched.records import digest
 from metasched.target import Target
 
@@ -46,8 +48,6 @@ class JobQueue:
         self._connections = database._connections
         with self._connections.reading() as connection:
             self._dialect = connection.dialect.name
-        if self._dialect not in _CLOCKS:
-            raise InputError(f"jobs cannot be kept in {self._dialect}; use SQLite or PostgreSQL")
         self._now = sa.literal_column(_CLOCKS[self._dialect], sa.Double)
 
     def submit(self, target: str, request: Mapping[str, Any], most_queued: int) -> tuple[JobRecord, bool]:
@@ -165,16 +165,16 @@ class JobQueue:
 
     def finish(self, lease: Lease, results: list[Any] | None, error: str | None) -> bool:
         """False if the lease is lost, and then the outcome is dropped."""
-        ending = _ending(State.FAILED if error else State.DONE)
+        ending = _ending(State.FAILED if error else State.DONE) | {"error": error and storable(error)}
         with self._connections.writing() as connection:
-            if held := _change(connection, _held(lease), results=results, error=error, **ending):
+            if held := _change(connection, _held(lease), results=results, **ending):
                 _free_devices(connection, lease.job.id)
         return held
 
     def release(self, lease: Lease, fault: str | None = None) -> None:
         """Gives up an unfinished job. Without a `fault`, the attempt does not count against it."""
         with self._connections.writing() as connection:
-            _take_back(connection, lease.job.id, _held(lease), fault)
+            _take_back(connection, lease.job.id, _held(lease), fault and storable(fault))
 
     def recover(self) -> list[int]:
         """Takes back the jobs whose leases have run out."""
@@ -261,10 +261,6 @@ def _take_back(
     return True
 
 
-def _aware(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
 def _job(row: Any) -> JobRecord:
     return JobRecord(
         id=row.id,
@@ -277,9 +273,9 @@ def _job(row: Any) -> JobRecord:
         elapsed=row.elapsed,
         progress=row.progress,
         error=row.error,
-        created_at=_aware(row.created_at),
-        started_at=row.started_at and _aware(row.started_at),
-        finished_at=row.finished_at and _aware(row.finished_at),
+        created_at=in_utc(row.created_at),
+        started_at=row.started_at and in_utc(row.started_at),
+        finished_at=row.finished_at and in_utc(row.finished_at),
         request=getattr(row, "request", None),
         results=getattr(row, "results", None),
     )

@@ -136,7 +136,7 @@ def test_only_a_job_that_gets_nowhere_is_given_up(queue):
         queue.release(lease, "it crashed")
     for _ in range(MAX_FRUITLESS_ATTEMPTS):
         assert queue.get(job).state is State.QUEUED
-        queue.release(claim(queue, job), "it crashed")
+        queue.release(claim(queue, job), "it crashed \0\udc80")
     assert (queue.get(job).state, holders(queue)) == (State.FAILED, {})
     assert "it crashed" in queue.get(job).error
 

@@ -29,11 +29,12 @@ def tune_on_server(
     """`settings` may hold `timeout` too. `many` asks for the table even for one workload."""
     client = Client(url)
     job = client.submit(counts, target, **settings)
-    note(f"{'joined' if job['shared'] else 'submitted'} job {job['id']} at {client.url}")
+    note(f"{'joined' if job['shared'] else 'submitted'} job {job['id']} at {client.url}; it runs when a device is free")
     try:
         job = _follow(client, job, counts, settings)
-    except BaseException:
-        note(f"job {job['id']} goes on at the server, and the same command follows it again")
+    except BaseException as error:
+        if not isinstance(error, Exception):  # an interruption
+            note(f"job {job['id']} goes on at the server; to stop it, POST /v1/jobs/{job['id']}/cancel")
         raise
     if job["results"] is not None:
         from metasched.cli.tune import _print_totals, _summary

@@ -49,7 +49,8 @@ def _allowed(text: str) -> str:
 
 def _render(database: Database, entries: Sequence[Entry], details: dict[str, Json] | None) -> str:
     data = {
-        "database": database.name.rpartition("/")[2],  # a report gets passed on, so no folder, user or host
+        # A report gets passed on, so it names no folder, user or host.
+        "database": database.name.rpartition("/")[2].removeprefix(":memory:"),
         "made": datetime.now(UTC).isoformat(timespec="seconds"),
         "rows": [entry.row() for entry in entries],
         "details": details,

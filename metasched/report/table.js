@@ -20,13 +20,15 @@ const doublings = (speedup) => Math.abs(Math.log2(speedup ?? 1));
 const GAUGE_DOUBLINGS = Math.min(1.5, data.rows.reduce((most, row) => Math.max(most, doublings(row.speedup)), 0.25));
 
 const distinct = (rows, name) => [...new Set(rows.map((row) => row[name]).filter(Boolean))];
-const shortTarget = (target) => target.replace(/^\w+: (NVIDIA )?/, "");
+const shortTarget = (target) => target.replace(/^\w+: (NVIDIA )?| \(sm_\w+\)$/g, "");
+const severalTargets = distinct(data.rows, "target").length > 1;
 const view = { sort: "speedup", descending: true, page: 0, open: location.hash.slice(1), rows: [] };
 
 function workloadCell(row) {
-  const [first, ...rest] = row.workload.split(" ");
-  const shape = first.replace(/(\d)x(?=\d)/g, "$1×");
-  const button = html("button", "", html("b", "", shape), html("span", "quiet", ` ${rest.join(" ")}`));
+  const [, first, rest] = row.workload.match(/^([^ (]*)(.*)$/s);
+  const name = row.dtype ? first.replaceAll("x", "×") : first; // a function keeps its spelling
+  const where = severalTargets && html("small", "quiet", shortTarget(row.target));
+  const button = html("button", "", html("b", "", name), html("span", "quiet", rest), where);
   return filled(button, { type: "button", "aria-expanded": false }, []);
 }
 
@@ -49,7 +51,7 @@ const COLUMNS = [
   ["seconds", "Time", optional("seconds", duration)],
   ["vendorSeconds", "Vendor", optional("vendorSeconds", duration)],
   ["speedup", "Speed-up", speedupCell],
-].filter(([name]) => name !== "target" || distinct(data.rows, "target").length > 1);
+].filter(([name]) => name !== "target" || severalTargets);
 
 const collator = new Intl.Collator("en", { numeric: true });
 
@@ -171,7 +173,7 @@ function showLinked() {
 }
 
 function start() {
-  byId("origin").textContent = `${data.database} · ${data.details ? "" : "live, as of "}${moment(data.made)}`;
+  byId("origin").textContent = [data.database, data.details ? "" : "live", moment(data.made)].filter(Boolean).join(" · ");
   byId(data.rows.length ? "content" : "empty").hidden = false;
   for (const id of ["target", "dtype"]) {
     const choices = distinct(data.rows, id).sort(collator.compare);
