@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import COMMAND, children_of
+from processes import COMMAND, descendants_of, wait_for
 
 from metasched.service.client import Client
 
@@ -20,12 +20,8 @@ PATIENCE = 180
 
 
 def until(condition):
-    """Its first true value."""
-    end = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < end, "it never happened"
-        time.sleep(0.1)
-    return value
+    """Its first true value. Asking a server too often would slow its job down."""
+    return wait_for(lambda: condition() or time.sleep(0.1), PATIENCE)
 
 
 @dataclass
@@ -88,10 +84,7 @@ class Server:
         self.process.wait()
 
     def descendants(self):
-        found, parents = set(), {self.process.pid}
-        while parents := set().union(*map(children_of, parents)):
-            found |= parents
-        return found
+        return descendants_of(self.process.pid)
 
     def ask(self, method, path, body=None, **headers):
         """A header that is None is left out."""

@@ -252,6 +252,8 @@ def test_off_loopback_it_needs_a_token_to_start():
 def test_other_reasons_not_to_start(server):
     taken = run("serve", "--port", server.port, "--target", "none")
     assert (taken.returncode, "already in use; choose another" in taken.stderr) == (2, True)
+    astray = run("serve", "--port", 0, "--ray", "the head")
+    assert (astray.returncode, "HOST:PORT" in astray.stderr) == (2, True)
     bare = serve_without_sockets(prelude="sys.modules['fastapi'] = None")
     assert (bare.returncode, "service extra" in bare.stderr) == (1, True)
 

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 from made_up import H100
-from processes import children_of, run, run_json, survivors
+from processes import children_of, command_of, kill_all, run, run_json, survivors
+from ray_cluster import ENVIRONMENT, Cluster
 from servers import Server, until
 
 from metasched import Database, Matmul, TuningError
@@ -145,3 +146,23 @@ def test_a_frozen_server_s_job_stops_and_another_server_finishes_it(serve, db):
     # The job's process dies too, as if it had run out of memory.
     os.kill(*until(lambda: children_of(other.process.pid)), signal.SIGKILL)
     assert_whole(other, other.client.wait(job), earlier)
+
+
+def test_a_job_outlives_kill_9_of_ray_s_workers(db, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    with Cluster() as cluster:
+        (node,) = cluster.add_nodes({"threads": 1})
+        with Server(db, "--ray", cluster.address) as server:
+            assert [device["host"] for device in server.client.devices()] == [f"ray {cluster.address}"]
+            job = server.client.submit(WORKLOAD, trials=6, **SLOWLY)["id"]
+            earlier = more_trials(server)
+            workers = {pid for pid in node.pids if re.match(r"ray::(?!\w+Agent)", command_of(pid))}
+            assert any("RunnerActor" in command_of(pid) for pid in workers)
+            kill_all(workers)  # but not the agents, without which the node would die too
+            assert len(list(server.client.trials())) < 6
+            ended = server.client.wait(job)
+            assert_whole(server, ended, earlier)
+            assert ended["device"]["cores"] == 1  # the node's, whatever the server has
+            processes = server.descendants()
+        assert processes and not survivors(processes)

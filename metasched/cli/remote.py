@@ -29,7 +29,8 @@ def tune_on_server(
     """`settings` may hold `timeout` too. `many` asks for the table even for one workload."""
     client = Client(url)
     job = client.submit(counts, target, **settings)
-    note(f"{'joined' if job['shared'] else 'submitted'} job {job['id']} at {client.url}; it runs when a device is free")
+    verb = "joined" if job["shared"] else "submitted"
+    note(f"{verb} job {job['id']} at {client.url}; it runs when a device is free")
     try:
         job = _follow(client, job, counts, settings)
     except BaseException as error:

@@ -37,6 +37,12 @@ def serve(
     all_gpus: Annotated[
         bool, typer.Option("--all-gpus", help="Give each job all GPUs of its model, instead of one.")
     ] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Tune on this Ray cluster's devices instead: HOST:PORT or auto."
+        ),
+    ] = None,
     lease: Annotated[
         str, typer.Option(help="A silent server's jobs are taken back after this long.")
     ] = f"{Settings.lease_seconds}s",
@@ -58,7 +64,13 @@ def serve(
         raise MetaschedError("the server needs the service extra; in a clone, pip install '.[service]'")
 
     from metasched.service import server
+    from metasched.service.cluster_stations import cluster_stations
     from metasched.service.stations import local_stations
 
     logging.getLogger("metasched.service").setLevel(logging.INFO)
-    server.serve(db or default_database(), local_stations(target or (), all_gpus), settings)
+    if ray is None:
+        stations = local_stations(target or (), all_gpus)
+        server.serve(db or default_database(), lambda: stations, settings)
+    else:
+        with cluster_stations(ray, target or ()) as present:
+            server.serve(db or default_database(), present, settings)

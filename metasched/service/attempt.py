@@ -28,12 +28,13 @@ class Attempt:
         claimed_at: float,
         lease_seconds: float,
         task: Task,
+        environment: Mapping[str, str],
         metrics: Metrics,
         stopping: threading.Event,
     ) -> None:
         self._queue, self._lease, self._lease_seconds = queue, lease, lease_seconds
         self._task, self._metrics, self._stopping = task, metrics, stopping
-        self._worker = Worker("metasched.service.job_process:JobProcess")
+        self._worker = Worker("metasched.service.job_process:JobProcess", environment=environment)
         # Taken before each request to the database, so that here a lease ends no later than there.
         self._started = self._renewed = self._checked = claimed_at
         self._unsaved: Mapping[str, Any] | None = None

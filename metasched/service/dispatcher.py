@@ -3,16 +3,15 @@
 import logging
 import math
 import threading
-from collections.abc import Sequence
 from time import monotonic
 
 from metasched.database.job_queue import JobQueue
-from metasched.database.job_records import JobRecord
+from metasched.database.job_records import Device, JobRecord
 from metasched.errors import DatabaseError
 from metasched.service.attempt import Attempt
 from metasched.service.job_process import Task
 from metasched.service.metrics import Metrics
-from metasched.service.stations import Station
+from metasched.service.stations import Station, Stations
 
 _LOOK_SECONDS = 1.0  # for what other servers have queued, or left behind
 _OFFER_SECONDS = 60
@@ -24,7 +23,7 @@ class Dispatcher:
         self,
         queue: JobQueue,
         location: str,
-        stations: Sequence[Station],
+        stations: Stations,
         lease_seconds: float,
         metrics: Metrics,
     ) -> None:
@@ -33,7 +32,7 @@ class Dispatcher:
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="metasched-dispatcher", daemon=True)
         self._attempts: dict[threading.Thread, set[str]] = {}  # with the devices that they hold
-        self._offered = -math.inf
+        self._offered: dict[Device, float] = {}
 
     def start(self) -> None:
         self._offer_devices()
@@ -69,19 +68,22 @@ class Dispatcher:
             self._wake.wait(_LOOK_SECONDS)
 
     def _offer_devices(self) -> None:
-        if monotonic() >= self._offered + _OFFER_SECONDS:
-            for station in self._stations:
-                for device in (station.device, *station.helpers):
-                    self._queue.offer(device)
-            self._offered = monotonic()
+        for station in self._stations():
+            if station.device not in self._offered:
+                log.info("taking jobs for %s as %s", station.device.target, station.device.name)
+                self._offered[station.device] = -math.inf
+        for device in {each for station in self._stations() for each in (station.device, *station.helpers)}:
+            if monotonic() >= self._offered.get(device, -math.inf) + _OFFER_SECONDS:
+                self._queue.offer(device)
+                self._offered[device] = monotonic()
 
     def _start_jobs(self) -> None:
-        if not (self._stations and (waiting := self._queue.waiting())):
+        if not ((stations := self._stations()) and (waiting := self._queue.waiting())):
             return
         known = self._queue.devices()
         # Our own attempts count too: one that has lost its lease may not have stopped yet.
         taken = {device.key for device in known if device.job_id}.union(*self._attempts.copy().values())
-        needs = [(station, station.needs(known)) for station in self._stations]
+        needs = [(station, station.needs(known)) for station in stations]
         for job in waiting:
             options = [(station, keys) for station, keys in needs if station.suits(job)]
             free = [(station, keys) for station, keys in options if not keys & taken]
@@ -97,7 +99,14 @@ class Dispatcher:
         log.info("job %d starts on %s, attempt %d", job.id, target, lease.job.attempts)
         task = Task(self._location, target, station.tuner_options, lease.job.request or {}, lease.job.elapsed)
         attempt = Attempt(
-            self._queue, lease, claimed_at, self._lease_seconds, task, self._metrics, self._stopping
+            self._queue,
+            lease,
+            claimed_at,
+            self._lease_seconds,
+            task,
+            station.environment,
+            self._metrics,
+            self._stopping,
         )
 
         def run() -> None:

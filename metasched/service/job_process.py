@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from metasched.errors import DatabaseError, summary
+from metasched.errors import DatabaseError, MetaschedError, summary
 from metasched.target import Target
 from metasched.workload import Matmul, Workload
 
@@ -114,8 +114,13 @@ class JobProcess:
         if "time" in settings:
             settings["time"] = max(settings["time"] - task.seconds_spent, _LEAST_SECONDS)
         options = {"timeout": settings.pop("timeout", None), **task.tuner_options}
-        with self._open(task.location) as database, Tuner(task.target, database, **options) as tuner:
-            tuned = tuner.tune_many(counts, progress=self._report, **settings)
+        with self._open(task.location) as database:
+            try:
+                tuner = Tuner(task.target, database, **options)
+            except MetaschedError as error:  # the device has gone since it was offered
+                return Outcome(error=summary(error), retry=True)
+            with tuner:
+                tuned = tuner.tune_many(counts, progress=self._report, **settings)
         return Outcome(tuned.to_json(), "\n".join(tuned.failures.values()) or None)
 
     def _open(self, location: str) -> "Database":

@@ -17,7 +17,7 @@ class _QueueCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         jobs = GaugeMetricFamily("metasched_jobs", "Jobs in the database.", labels=["state"])
         busy = GaugeMetricFamily(
-            "metasched_device_busy", "Whether a job holds it.", labels=["host", "device"]
+            "metasched_device_busy", "Whether a job holds it.", labels=["host", "device", "target"]
         )
         try:
             counts, devices = self._queue.counts(), self._queue.devices()
@@ -27,7 +27,7 @@ class _QueueCollector(Collector):
             jobs.add_metric([state.value], count)
         # A machine that has restarted is listed twice for a while, and its latest entry counts.
         devices.sort(key=lambda device: -device.unseen_seconds)
-        for labels, device in {(device.host, device.name): device for device in devices}.items():
+        for labels, device in {(each.host, each.name, str(each.target)): each for each in devices}.items():
             busy.add_metric(labels, device.job_id is not None)
         yield GaugeMetricFamily("metasched_database_up", "Whether the database answers.", value=bool(counts))
         yield from (jobs, busy)

@@ -2,7 +2,6 @@
 
 import logging
 import socket
-from collections.abc import Sequence
 
 import uvicorn
 
@@ -13,7 +12,7 @@ from metasched.service.app import create_app
 from metasched.service.dispatcher import Dispatcher
 from metasched.service.metrics import Metrics
 from metasched.service.settings import Settings
-from metasched.service.stations import Station
+from metasched.service.stations import Stations
 from metasched.service.watch import JobWatch
 
 _SHUTDOWN_SECONDS = 5
@@ -28,7 +27,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(location: str, stations: Sequence[Station], settings: Settings) -> None:
+def serve(location: str, stations: Stations, settings: Settings) -> None:
     """Until a signal ends it."""
     # No patience: in an outage, requests get their answer at once, and jobs have their leases.
     with _listen(settings.host, settings.port) as listener, Database(location, patience=0) as database:
@@ -53,8 +52,6 @@ def serve(location: str, stations: Sequence[Station], settings: Settings) -> Non
         try:
             host, port = listener.getsockname()[:2]
             log.info("serving %s on http://%s:%d", database.name, f"[{host}]" if ":" in host else host, port)
-            for station in stations:
-                log.info("taking jobs for %s as %s", station.device.target, station.device.name)
             server.run([listener])
         finally:
             dispatcher.stop()

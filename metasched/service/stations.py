@@ -2,7 +2,7 @@
 
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ class Station:
     device: Device
     helpers: tuple[Device, ...] = ()  # further devices that its jobs time kernels on
     tuner_options: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)  # of a job's process
 
     def suits(self, job: JobRecord) -> bool:
         return answers_to(self.device, job.target) and job.device in (None, self.device.target)
@@ -33,6 +34,9 @@ class Station:
         if self.device.target.kind == "cpu":
             keys |= {other.key for other in known if other.machine == self.device.machine}
         return keys
+
+
+Stations = Callable[[], Sequence[Station]]  # those of the moment
 
 
 def answers_to(device: Device | DeviceStatus, target: str) -> bool:
