@@ -4,14 +4,18 @@ import csv
 import gzip
 import io
 import json
+import os
 import subprocess
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
+import tir_functions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import COMMAND, run, run_json
+from stock_tuning import tune_tir
 from stored import CPU, H100, H200, WORKLOAD, add, race
 
 from metasched import Database, InputError, Matmul, Status
@@ -158,6 +162,7 @@ SAVED_FORMS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "blank lines": lambda text: "\n" + text.replace("\n", " \n\n").rstrip(),
+    "times in Z": lambda text: text.replace("+00:00", "Z"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "jq": lambda text: "\n".join(map(reserialised, text.splitlines())),
     "races first": lambda text: "\n".join(
@@ -387,3 +392,36 @@ def test_the_commands(db, tmp_path):
     assert b"No space left" in done.stderr
     done = run("db", "import", "missing.jsonl", "--db", tmp_path / "new.db")
     assert (done.returncode, (tmp_path / "new.db").exists()) == (2, False)
+
+
+def test_pruning_asks_first_on_a_terminal(db):
+    with Database(db) as database:
+        fill(database)
+    for answer, left in ((b"n\n", 7), (b"y\n", 4)):
+        keyboard, terminal = os.openpty()
+        os.write(keyboard, answer)
+        command = [*COMMAND, "db", "prune", "--keep", "1", "--db", db]
+        subprocess.run(command, stdin=terminal, stdout=terminal, stderr=terminal, timeout=300)
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), open(keyboard, "rb", buffering=0) as screen:
+            while part := screen.read(4096):
+                shown += part
+        assert b"Delete 3 trials and 1 race, leaving 4?" in shown
+        with Database(db) as database:
+            assert len(database.trials()) == left
+
+
+def test_the_command_takes_a_meta_schedule_folder(tmp_path, db, scratch):
+    (folder := tmp_path / "work_dir").mkdir()
+    tune_tir(tir_functions.embedding, folder, "json", 1)
+    (done,) = run_json("db", "import", folder, "--db", db)
+    assert (done["imported"], done["unverified"]) == (1, 1)
+    with (records := folder / "database_tuning_record.json").open("a") as file:
+        file.write("[0,\n")
+    again = run("db", "import", records, "--target", "cpu", "--db", db)
+    assert again.returncode == 2
+    assert "1 already stored" in again.stderr and "line 2: it is cut short" in again.stderr
+    with Database(db) as database:
+        assert take(scratch, exported(database)) == Imported(trials=1, unverified=1)
+        assert scratch.trials() == database.trials()

@@ -4,10 +4,11 @@ import json
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from metasched.database.engines import storable
+from metasched.database.queries import in_utc
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.records import Role, Status, digest
@@ -72,16 +73,15 @@ def _amount(name: str, value: Any) -> float:
 
 def _time(name: str, value: Any) -> Any:
     try:
-        if 1970 <= moment(value).year < 3000:
-            return value
+        if 1970 <= (time := moment(value)).year < 3000:
+            return time.isoformat()
     except (TypeError, ValueError, OverflowError):
         pass
     raise _wrong(name, "a time such as 2026-01-31T12:00:00+00:00", value)
 
 
 def moment(text: str) -> datetime:
-    parsed = datetime.fromisoformat(text)
-    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    return in_utc(datetime.fromisoformat(text))
 
 
 def _options(name: str, value: Any) -> Any:
@@ -182,6 +182,8 @@ def write_line(kind: str, fields: Fields) -> str:
 
 def read_line(text: str, trusted: bool) -> tuple[str, Fields, bool]:
     """Its type, its fields, and whether it is to be believed. `InputError` gives the reason if it is bad."""
+    if text.startswith("["):
+        raise InputError("it starts a JSON array, and an export has one object on each line")
     try:
         line = json.loads(text)
     except json.JSONDecodeError as error:
@@ -191,10 +193,8 @@ def read_line(text: str, trusted: bool) -> tuple[str, Fields, bool]:
         raise InputError("its JSON has too long a number, or too many levels") from None
     if not isinstance(line, dict) or "type" not in line:
         raise InputError("it is not an object with a type, as `metasched db export` writes")
-    if line.get("format", FORMAT) != FORMAT:
-        raise InputError(
-            f"it has format {reprlib.repr(line['format'])}, from a newer release; upgrade metasched"
-        )
+    if (form := _count("format", line.get("format", FORMAT))) > FORMAT:
+        raise InputError(f"it has format {form}, from a newer release; upgrade metasched")
     kind = _one_of(*_LINES)("type", line["type"])
     try:
         fields = _fields(_LINES[kind], line)

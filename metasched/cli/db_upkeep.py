@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -72,21 +73,33 @@ def _stdout() -> Iterator[IO[str]]:
 
 
 def import_records(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="From `db export`; - is stdin.")],
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="From `db export`, or a MetaSchedule folder; - is stdin."),
+    ],
     unverified: Annotated[
         bool, typer.Option("--unverified", help="Let no trial be the best until it is checked here.")
     ] = False,
+    target: Annotated[
+        str | None, typer.Option(help="For a MetaSchedule folder: the device that it was measured on.")
+    ] = None,
     db: opt.Db = None,
     json: opt.Json = False,
 ) -> None:
-    """Add the records of an export that this database lacks."""
+    """Add the records of an export, or of a MetaSchedule run, that this database lacks."""
     from metasched.database import Database
     from metasched.database.transfer.files import file_path
 
-    if file != "-" and not os.path.exists(file_path(file)):
-        raise InputError(f"there is no file {file}; `metasched db export` writes one")
-    with Database(db) as database:
-        done = database.import_records(sys.stdin.buffer if file == "-" else file, trusted=not unverified)
+    path = None if file == "-" else file_path(file)
+    if path and not os.path.exists(path):
+        raise InputError(f"there is no file or folder {file}; `metasched db export` writes one")
+    if path and _is_meta_schedule(path):
+        done = _import_meta_schedule(path, db, target)
+    elif target is not None:
+        raise InputError("an export names its own targets; drop --target, or give it to `db export`")
+    else:
+        with Database(db) as database:
+            done = database.import_records(path or sys.stdin.buffer, trusted=not unverified)
     remarks = {
         "already stored": done.duplicates,
         "updated": done.updated,
@@ -95,7 +108,32 @@ def import_records(
     }
     text = "".join(f"; {count} {remark}" for remark, count in remarks.items() if count)
     _report({"imported": done.imported, **asdict(done)}, json, f"imported {_results(done)}{text}")
+    if not any(asdict(done).values()):
+        note("warning: it holds no records; if it should, make it again")
     _fail_on(done.problems, done.damaged)
+
+
+def _is_meta_schedule(path: Path) -> bool:
+    if not path.match("database_*.json"):
+        return path.is_dir()
+    from metasched.meta_schedule.folders import RECORDS, WORKLOADS  # slow to import
+
+    return path.name in (WORKLOADS, RECORDS)
+
+
+def _import_meta_schedule(path: Path, db: str | None, target: str | None) -> "Imported":
+    from metasched.database import Imported
+    from metasched.database.transfer.importing import PROBLEMS_KEPT
+    from metasched.meta_schedule import import_folder
+
+    found = import_folder(path, db, target)
+    return Imported(
+        trials=found.imported,
+        unverified=found.imported,
+        duplicates=found.duplicates,
+        damaged=len(found.problems),
+        problems=found.problems[:PROBLEMS_KEPT],
+    )
 
 
 def _fail_on(problems: list[str], count: int) -> None:
