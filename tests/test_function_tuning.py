@@ -66,7 +66,7 @@ def built(function, target):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_function_is_tuned_stored_and_called(tuner, name):
     function, inputs, formula = EXAMPLES[name]
-    result = tuner.tune(as_workload(function), "replay-trace", trials=2)
+    result = tuner.tune(function, "replay-trace", trials=2)
     trials = tuner.database.trials(result.workload)
     assert [(trial.status, trial.error) for trial in trials] == [(Status.OK, None)] * result.trials
     assert result.best.space == "rules" and not result.best.provisional
@@ -87,7 +87,7 @@ def test_a_search_resumes_and_its_best_kernel_loads(tuner):
     function, x = tir.row_sum(16, 60), floats(16, 60)
     with pytest.raises(NotTunedError, match="x0_red"):
         metasched.load(function, tuner.target, tuner.database)
-    counts = [tuner.tune(as_workload(function), "replay-trace", trials).new_trials for trials in (1, 3, 3)]
+    counts = [tuner.tune(function, "replay-trace", trials).new_trials for trials in (1, 3, 3)]
     assert counts == [1, 2, 0]
     # An equal function that was made afresh finds the records.
     kernel = metasched.load(tir.row_sum(16, 60), tuner.target, tuner.database, vendor=False)

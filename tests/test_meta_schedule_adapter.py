@@ -96,9 +96,7 @@ def test_relax_applies_records_of_both_tuners(db, tmp_path, cpu):
     tasks = {task.task_name: task for task in ms.relax_integration.extract_tasks(module, LLVM)}
     tune_tir(tasks["matmul"].dispatched[0], tmp_path, SQLDatabase(db), 2)
     # Under another name than Relax's.
-    metasched.tune(
-        as_workload(module["sum"].with_attr("global_symbol", "mine")), cpu, "replay-trace", 1, db=db
-    )
+    metasched.tune(module["sum"].with_attr("global_symbol", "mine"), cpu, "replay-trace", 1, db=db)
 
     def applied(adapter, target):
         with target, adapter:

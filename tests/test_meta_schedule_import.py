@@ -9,6 +9,7 @@ from stock_tuning import tune_tir
 
 import metasched
 from metasched import Database, InputError, NotTunedError
+from metasched.measure import contest
 from metasched.meta_schedule import import_folder
 from metasched.meta_schedule.folders import RECORDS, WORKLOADS
 from metasched.workload import as_workload
@@ -106,3 +107,10 @@ def test_another_folder_is_refused_before_a_database_is_made(tmp_path, db):
     with pytest.raises(InputError, match=f"there is no {WORKLOADS} in"):
         import_folder(tmp_path, db)
     assert not Database.exists(db)
+
+
+def test_tune_checks_imported_records_before_they_can_win(folder, db, cpu, monkeypatch):
+    monkeypatch.setattr(contest, "_FINAL_SECONDS", {"cpu": 0.01})
+    import_folder(folder, db)
+    result = metasched.tune(tir.embedding, cpu, "replay-trace", trials=1, db=db)
+    assert (result.best.strategy, result.best.verified, result.new_trials) == ("meta-schedule", True, 0)
