@@ -37,7 +37,9 @@ def wrap(value: Any) -> Function:
     check_tvm()
     function, name = only_function(value)
     blocks = [str(block.name_hint) for block in find_all(function.body, s_tir.SBlock)]
-    label = name or next((block for block in reversed(blocks) if block != "root"), "main")
+    # "compute" is what a tensor expression is called by default.
+    telling = [block for block in blocks if not block.startswith(("root", "compute"))]
+    label = name or (telling or blocks or ["main"])[-1 if telling else 0]
     try:
         parameters, body = _parameters(function)
         if not isinstance(function.body, s_tir.SBlockRealize) or len(blocks) < 2:
