@@ -19,14 +19,14 @@ from metasched.functions.inputs import CASES, Inputs
 from metasched.functions.rig import FunctionRig
 from metasched.measure.runner import Runner
 from metasched.records import Role, VendorCall
-from metasched.spaces import FUNCTION_SPACES, Program
+from metasched.spaces import SPACES, Program
 from metasched.workload import as_workload
 
 
 def faults(function, impostor, target):
     """Of `impostor`'s unscheduled kernel, checked as one of `function`, for each case."""
     workload = as_workload(function)
-    scheduled = FUNCTION_SPACES["unscheduled"].replay(as_workload(impostor), target, {}).mod["main"]
+    scheduled = SPACES["unscheduled"].replay(as_workload(impostor), target, {}).mod["main"]
     with closing(FunctionRig(workload, target)) as rig:
         artifact = compile_function(Program({"impostor": scheduled}), workload, target)
         return [rig.check(load_function(artifact, workload, target), case).fault for case in rig.cases]
@@ -100,7 +100,7 @@ def test_a_function_that_cannot_be_checked_is_refused(cpu):
         tir.from_te(lambda a, b: topi.sum(a, axis=1) / topi.sum(b, axis=1), (200, 128), (200, 128)),
         tir.from_te(lambda x: topi.greater(topi.sum(x * 0.1, axis=1), 0.0), (500, 64)),
         tir.from_te(lambda x: topi.max(topi.log(x), axis=1), (4, 256)),
-        tir.from_te(lambda x: topi.argmax(x, axis=1), (4, 128)),
+        tir.from_te(lambda x: topi.argmax(x, axis=1), (4, 24)),
         tir.from_te(topi.floor_divide, ((64,), "int32"), ((64,), "int32")),
     ],
     ids=["half", "one number", "ill-conditioned", "step", "maximum of NaN", "ties", "divisors"],

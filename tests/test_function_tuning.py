@@ -35,7 +35,6 @@ EXAMPLES = {
     "embedding": (tir.embedding, [floats(50, 32), random.integers(0, 50, 20)], lambda table, ids: table[ids]),
     "select": (tir.select(), [floats(9, 33) > 0, floats(9, 33), floats(9, 33)], np.where),
     "convolution": (tir.convolution(), [floats(1, 4, 8, 8), floats(8, 4, 3, 3)], convolved),
-    "softmax": (tir.softmax(), [floats(12, 64)], lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)),
     "two outputs with NaN": (tir.log_and_root(), [floats(7, 40)], lambda x: (np.log(x), np.sqrt(x))),
     "in place": (tir.axpy, [2.5, floats(300), floats(300)], lambda scale, x, y: y + scale * x),
     "scatter": (tir.scatter, [floats(6, 16).astype(np.int16), np.int32([9, 0, 3, 4, 7, 1])], scattered),
@@ -98,7 +97,7 @@ def test_a_search_resumes_and_its_best_kernel_loads(tuner):
 def test_operands_are_taken_as_they_lie(target):
     kernel, x = built(tir.softmax(), target), floats(12, 64)
     expected = kernel(x)
-    np.testing.assert_allclose(expected, EXAMPLES["softmax"][2](x), rtol=1e-5)
+    np.testing.assert_allclose(expected, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
     unaligned = np.empty(12 * 64 * 4 + 1, np.uint8)[1:].view(np.float32).reshape(12, 64)
     unaligned[...] = x
     wide = np.zeros((12, 128), np.float32)

@@ -108,7 +108,7 @@ def test_relax_applies_records_of_both_tuners(db, tmp_path, cpu):
     result, scheduled = applied(SQLDatabase(db), LLVM)
     assert scheduled == {"matmul", "sum"}
     best = Database(db).best_records()[0]
-    expected = metasched.spaces.FUNCTION_SPACES["rules"].replay(best.workload, cpu, best.decisions)
+    expected = metasched.spaces.SPACES["rules"].replay(best.workload, cpu, best.decisions)
     tvm.ir.assert_structural_equal(result["sum"].body, expected.mod["main"].body, map_free_vars=True)
 
     a = np.arange(256, dtype="float32").reshape(16, 16) % 7 - 3

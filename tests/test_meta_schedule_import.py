@@ -8,10 +8,11 @@ import tir_functions as tir
 from stock_tuning import tune_tir
 
 import metasched
-from metasched import Database, InputError, NotTunedError
+from metasched import Database, InputError, NotTunedError, Target
 from metasched.measure import contest
 from metasched.meta_schedule import import_folder
 from metasched.meta_schedule.folders import RECORDS, WORKLOADS
+from metasched.meta_schedule.line_reader import LineReader
 from metasched.workload import as_workload
 
 
@@ -37,7 +38,7 @@ def counts(outcome):
     return outcome.imported, outcome.duplicates, outcome.problems
 
 
-def test_records_arrive_unverified_and_only_once(folder, db, cpu):
+def test_records_arrive_once_and_win_only_when_tune_has_checked_them(folder, db, cpu, monkeypatch):
     assert counts(import_folder(folder, db)) == (4, 0, [])
     with Database(db) as database:
         trials = database.trials(target=cpu)
@@ -56,6 +57,10 @@ def test_records_arrive_unverified_and_only_once(folder, db, cpu):
     for name, encoding in [(WORKLOADS, "utf-8-sig"), (RECORDS, "utf-16")]:
         (folder / name).write_text((folder / name).read_text() + "\n", encoding, newline="\r\n")
     assert counts(import_folder(folder / RECORDS, db, "cpu")) == (0, 4, [])
+
+    monkeypatch.setattr(contest, "_FINAL_SECONDS", {"cpu": 0.01})
+    result = metasched.tune(tir.embedding, cpu, "replay-trace", trials=1, db=db)
+    assert (result.best.strategy, result.best.verified, result.new_trials) == ("meta-schedule", True, 0)
 
 
 def test_each_unusable_record_is_reported_and_the_rest_are_kept(folder, db):
@@ -98,19 +103,16 @@ def test_each_unusable_record_is_reported_and_the_rest_are_kept(folder, db):
         assert problem.startswith(f"{folder / RECORDS}, line {number}: ") and reason in problem
 
 
-def test_records_for_another_device_than_the_named_one_are_left_out(folder, db):
-    outcome = import_folder(folder, db, "cuda:sm_80")
-    assert outcome.imported == 0 and ["not for cuda" in each for each in outcome.problems] == [True] * 4
+def test_the_named_device_takes_the_records_that_are_for_it():
+    remote = Target("cpu", "Xeon", "avx512", 8)
+    arguments = as_workload(tir.embedding), [[], []], [1.0]
+    for described in ({"kind": "llvm"}, None):
+        assert LineReader().trial(*arguments, described, remote).target == remote
+    with pytest.raises(InputError, match=r"it is for cuda: .*, not for cpu: Xeon"):
+        LineReader().trial(*arguments, {"kind": "cuda", "arch": "sm_80"}, remote)
 
 
 def test_another_folder_is_refused_before_a_database_is_made(tmp_path, db):
     with pytest.raises(InputError, match=f"there is no {WORKLOADS} in"):
         import_folder(tmp_path, db)
     assert not Database.exists(db)
-
-
-def test_tune_checks_imported_records_before_they_can_win(folder, db, cpu, monkeypatch):
-    monkeypatch.setattr(contest, "_FINAL_SECONDS", {"cpu": 0.01})
-    import_folder(folder, db)
-    result = metasched.tune(tir.embedding, cpu, "replay-trace", trials=1, db=db)
-    assert (result.best.strategy, result.best.verified, result.new_trials) == ("meta-schedule", True, 0)

@@ -8,7 +8,7 @@ from metasched.compiler.llvm import compile_for_cpu
 from metasched.errors import BuildError
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
-from metasched.spaces import Space, built_in_spaces
+from metasched.spaces import SPACES, Space
 from metasched.target import Target
 from metasched.workload import Function
 
@@ -17,11 +17,11 @@ class Builder:
     def build(self, workload: Any, target: Target, space: str | Space, decisions: Decisions) -> Artifact:
         """A kernel depends on its named decisions alone, so a record builds as its candidate did."""
         if isinstance(space, str):
-            if space not in built_in_spaces():
+            if space not in SPACES:
                 raise BuildError(
                     f"the space {space!r} is not built in; pass it in spaces=, or upgrade metasched"
                 )
-            space = built_in_spaces()[space]
+            space = SPACES[space]
         if not issubclass(type(workload), space.takes):
             raise BuildError(f"the space {space.name!r} has no kernels for {workload}")
         program = space.program(workload, target, decisions)

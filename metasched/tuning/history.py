@@ -2,7 +2,7 @@
 
 import math
 
-from metasched.spaces import built_in_spaces
+from metasched.spaces import SPACES
 from metasched.spaces.rules import Recorded
 from metasched.strategies import Observation
 from metasched.tuning.workbench import Workbench
@@ -12,7 +12,7 @@ _WORKLOADS_TO_LEARN_FROM = 12
 
 
 def history(bench: Workbench) -> list[Observation]:
-    spaces = {**built_in_spaces(), **bench.own_spaces}
+    spaces = {**SPACES, **bench.own_spaces}
     del spaces[Recorded.name]  # its decisions are a packed trace
     distance, stored = bench.workload.distance, bench.database.workloads(bench.target)
     related = sorted((each for each in stored if math.isfinite(distance(each))), key=distance)

@@ -51,7 +51,7 @@ class Rules(FunctionSpace):
     name = "rules"
 
     def share(self, workload: Any, target: Target) -> float:
-        return 1.0
+        return float(isinstance(workload, Function))
 
     def designs(self, workload: Any, target: Target) -> list[DesignSpace]:
         return list(_generate(workload, target)[0])
