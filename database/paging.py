@@ -39,8 +39,10 @@ def trial_conditions(status: str | None, space: str | None) -> Conditions:
 def _page(connection: sa.Connection, selection: Selection, after: int, count: int) -> Sequence[Any]:
     table = selection.table
     wanted = [*selection.rows, table.c.id > big(after)]
-    subjects = connection.execute(pairs(selection.subjects).limit(_FEW_SUBJECTS + 1)).all()
-    if len(subjects) > _FEW_SUBJECTS:
+    subjects, everything = (
+        connection.execute(pairs(where).limit(_FEW_SUBJECTS + 1)).all() for where in (selection.subjects, [])
+    )
+    if len(subjects) == len(everything):  # many, or all there are
         # Adding 0 hides the indexes, through which every page would sort all the rows after it.
         joined = table.join(workloads, workloads.c.id == table.c.workload_id + 0)
         joined = joined.join(targets, targets.c.id == table.c.target_id + 0)
