@@ -76,7 +76,8 @@ def diagnose(db: Location = None) -> list[Finding]:
             _attempt("CUDA compiler", compile_cuda),
             _attempt("GPU", lambda: run_kernel(local_gpu(0))),
             _attempt("cuBLAS", _cublas),
-            _attempt("PyTorch", _torch),
+            _attempt("PyTorch", lambda: _extra("torch", "pass tensors to kernels")),
+            _attempt("Ray", lambda: _extra("ray", "tune on a cluster")),
         ]
     finally:
         prober.stop()
@@ -137,8 +138,8 @@ def _cublas() -> str:
     raise MetaschedError("GPU results will have no baseline; install the cuda extra: pip install '.[cuda]'")
 
 
-def _torch() -> str:
+def _extra(name: str, use: str) -> str:
     try:
-        return f"{metadata.version('torch')}: kernels take its tensors"
+        return f"{metadata.version(name)}, to {use}"
     except metadata.PackageNotFoundError:
-        raise MetaschedError("only needed to pass tensors to kernels: pip install '.[torch]'") from None
+        raise MetaschedError(f"only needed to {use}: pip install '.[{name}]'") from None

@@ -124,6 +124,32 @@ def test_a_gpu_is_held_by_one_runner_at_a_time(cluster, cpu):
         assert not survivors({actor})
 
 
+ENDLESS_DRIVER = """
+import sys, threading, metasched
+address, marker = sys.argv[1:]
+with metasched.Tuner("2 threads", ":memory:", ray=address) as tuner:
+    tuner._site.runners.submit(lambda _: (open(marker, "w"), threading.Event().wait())).result()
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_stopped_driver_frees_its_device(stop, cluster, tmp_path):
+    command = [sys.executable, "-c", ENDLESS_DRIVER, cluster.address, tmp_path / "measuring"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
+        try:
+            wait_for((tmp_path / "measuring").exists, 300)
+            (runner,) = {pid for pid in cluster.nodes[1].pids if "runner:Runner" in command_of(pid)}
+            driver.send_signal(stop)
+            assert driver.wait(60) == -stop
+        finally:
+            driver.kill()
+    assert not survivors({runner}, patience=60)
+    with connected(cluster.address):
+        import ray
+
+        wait_for(lambda: {each["state"] for each in ray.util.placement_group_table().values()} == {"REMOVED"})
+
+
 def test_dying_workers_and_nodes_cost_no_trial(cluster, db, tmp_path, monkeypatch, capfd):
     folder, calls, reported = str(tmp_path), itertools.count(), []
     doomed = cluster.alive[2:]

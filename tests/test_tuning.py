@@ -6,6 +6,8 @@ import sys
 from contextlib import closing
 
 import pytest
+import tir_functions
+import tvm
 from oracle import assert_computes
 from planted import FAULTS, Copies, Planted
 from processes import children_of
@@ -108,6 +110,14 @@ def test_trials_from_elsewhere_are_checked_before_the_race(cpu, db, monkeypatch)
     assert {entry.trial_id for entry in result.race.entries} == {trials[3].id, trials[4].id, None}
     assert min(trials[3].seconds, trials[4].seconds, result.best.seconds) > 1e-7
     assert (result.new_trials, result.best.provisional, again.best) == (0, False, result.best)
+
+
+def test_raw_tir_functions_are_workloads(cpu, db):
+    function = tir_functions.select()
+    result = metasched.tune(function, cpu, trials=1, db=db)
+    with metasched.Tuner(cpu, db) as tuner:
+        assert tuner.tune(tvm.IRModule({"main": function}), trials=1).best == result.best
+        assert tuner.tune_many([function, result.workload], trials=1).counts == {result.workload: 2}
 
 
 def test_no_working_kernel_is_an_error(cpu, db):

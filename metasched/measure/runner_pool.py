@@ -166,6 +166,7 @@ class RunnerPool:
                 finally:
                     device.release()
         finally:
+            self.remove(device)
             device.close()
 
     def _wait_for_work(self, device: Device, seconds: float | None) -> bool:
