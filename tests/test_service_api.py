@@ -90,7 +90,7 @@ def test_bad_queries(server, path, status, words):
 
 def test_equal_requests_share_a_job_however_they_are_spelt(server):
     first = post(server, workloads=[SHAPE, SHAPE], target="cuda", timeout=60)
-    spelt = SHAPE | {"dtype": "fp32", "layout": "NN", "count": 2}
+    spelt = SHAPE | {"m": 8.0, "dtype": "fp32", "layout": "NN", "count": 2}
     second = post(server, workloads=[spelt], trials=64, strategy="Replay_Trace", timeout="1m")
     assert (first.status, first.json["state"], first.json["shared"]) == (202, "queued", False)
     assert (second.json["id"], second.json["shared"]) == (first.json["id"], True)
@@ -189,7 +189,7 @@ def test_followers_sleep_until_the_job_changes(server):
 
 def test_everything_but_health_needs_the_token(server, monkeypatch):
     paths = {path.replace("{job_id}", "1") for path in server.ask("GET", "/openapi.json").json["paths"]}
-    for path in (paths | {"/", "/report/x", "/openapi.json"}) - {"/health"}:
+    for path in (paths | {"/", "/report/x", "/docs", "/openapi.json"}) - {"/health"}:
         for wrong in (None, f"Bearer {TOKEN}x", TOKEN, "Basic !", "Bearer é"):
             assert {server.ask(method, path, Authorization=wrong).status for method in ("GET", "POST")} == {
                 401

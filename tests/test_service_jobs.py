@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
-from made_up import H100
+from made_up import H100, store
 from processes import children_of, command_of, kill_all, run, run_json, survivors
 from ray_cluster import ENVIRONMENT, Cluster
 from servers import Server, until
@@ -68,6 +68,27 @@ def test_tuning_on_a_server_prints_what_local_tuning_does(serve, db, capsys):
     with pytest.raises(TuningError, match="use a smaller shape"):
         server.client.tune(Matmul(400_000, 400_000, 400_000))
     assert [job["state"] for job in server.client.jobs()] == ["failed", "done", "done"]
+
+
+def test_a_table_with_a_failure_and_a_resumed_job_s_time(serve, db, cpu, capsys):
+    broken = Matmul(8, 8, 8)
+    with Database(db) as database:
+        store(database, WORKLOAD, [1e-6], vendor=2e-6, target=cpu)
+        store(database, broken, ["crash"], target=cpu)
+        queue = JobQueue(database)
+        request = {"workloads": [{"workload": WORKLOAD.describe(), "count": 1}], "time": 3600, "trials": 9}
+        resumed = queue.submit("cpu", request, 1)[0].id
+        queue.renew(queue.claim(resumed, cpu, [], 600), -1, elapsed=3600)
+    server = serve(db, "--target", "cpu")
+    assert [(each["stopped_by"], each["trials"]) for each in server.client.wait(resumed)["results"]] == [
+        ("time", 1)
+    ]
+
+    with pytest.raises(TuningError) as raised:
+        tune_on_server(server.url, {WORKLOAD: 1, broken: 1}, "cpu", {"trials": 1}, json=False)
+    local = run("tune", "24x32x16", "8x8x8", "--target", "cpu", "--trials", 1, "--db", db)
+    assert capsys.readouterr().out.split("tuned in")[0] == local.stdout.split("tuned in")[0]
+    assert "failed" in local.stdout and local.stderr.endswith(f"error: {raised.value}\n")
 
 
 def test_two_servers_share_a_device_and_cancel_each_other_s_jobs(serve, db):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -54,6 +55,10 @@ def create_app(
     app.include_router(job_routes(queue, watch, settings.limits, submitted), dependencies=known)
     app.include_router(record_routes(database), dependencies=known)
     app.include_router(report_routes(database, queue))
+
+    @app.get("/docs", include_in_schema=False)
+    def description() -> RedirectResponse:
+        return RedirectResponse("openapi.json")
 
     @app.get("/health", tags=["monitoring"])
     def health() -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields
 from datetime import datetime
 from typing import Any, Literal, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from metasched.database.job_records import DeviceStatus, JobRecord, State
 from metasched.errors import InputError
@@ -14,7 +14,16 @@ from metasched.tuning.options import SearchOptions, parse_seconds, strategy_name
 from metasched.workload import Matmul
 
 Json = dict[str, Any]
-_EXACT = ConfigDict(strict=True, extra="forbid", str_max_length=200)
+
+
+class _Exact(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", str_max_length=200)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _whole(cls, value: Any) -> Any:
+        """To JSON, 512.0 is an integer."""
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _matmul_fields() -> dict[str, Any]:
@@ -34,14 +43,14 @@ def _matmul_fields() -> dict[str, Any]:
 
 MatmulRequest: Any = create_model(
     "Matmul",
-    __config__=_EXACT,
+    __base__=_Exact,
     __doc__="C[M,N] = epilogue(A[M,K] @ B[K,N]), as `metasched.Matmul` takes it.",
     **_matmul_fields(),
 )
 
 
-class JobRequest(BaseModel):
-    model_config = _EXACT | ConfigDict(
+class JobRequest(_Exact):
+    model_config = ConfigDict(
         json_schema_extra={"examples": [{"workloads": [{"m": 512, "n": 512, "k": 512}], "trials": 8}]}
     )
 
