@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 from made_up import H100, store
-from processes import children_of, command_of, kill_all, run, run_json, survivors
+from processes import command_of, kill_all, run, run_json, survivors
 from ray_cluster import ENVIRONMENT, Cluster
 from servers import Server, until
 
@@ -36,6 +36,11 @@ def serve():
 
 def more_trials(server, known=()):
     return until(lambda: (found := list(server.client.trials()))[len(known) :] and found)
+
+
+def busy_and_idle(servers):
+    busy = until(lambda: next((server for server in servers if server.descendants()), None))
+    return busy, next(server for server in servers if server is not busy)
 
 
 def assert_whole(server, job, earlier):
@@ -104,7 +109,7 @@ def test_two_servers_share_a_device_and_cancel_each_other_s_jobs(serve, db):
         job for job in servers[1].client.follow(first) if job["progress"] and job["progress"]["trials"]
     )
     assert running["progress"]["workload"] == WORKLOAD.describe()
-    idle, busy = sorted(servers, key=lambda server: len(server.descendants()))
+    busy, idle = busy_and_idle(servers)
     processes, kept = busy.descendants(), list(idle.client.trials())
     assert processes and not idle.descendants()
     assert [idle.client.job(job)["attempts"] for job in (foreign, first, second)] == [0, 1, 0]
@@ -115,8 +120,7 @@ def test_two_servers_share_a_device_and_cancel_each_other_s_jobs(serve, db):
     assert list(idle.client.trials())[: len(kept)] == kept != []
 
     # A server that is told to stop hands its job back at once, and not when the lease is over.
-    busy = until(lambda: next((server for server in servers if server.descendants()), None))
-    (idle,) = set(servers) - {busy}
+    busy, idle = busy_and_idle(servers)
     assert busy.stop() == 128 + signal.SIGTERM
     until(idle.descendants)
     assert [idle.client.job(job)["attempts"] for job in (foreign, second)] == [0, 2]
@@ -149,24 +153,23 @@ def test_a_job_outlives_kill_9_of_its_server_and_of_postgres(serve, postgres, po
 
 
 def test_a_frozen_server_s_job_stops_and_another_server_finishes_it(serve, db):
-    frozen = serve(db, *SHORT_LEASE)
-    job = frozen.client.submit(WORKLOAD, trials=20, **SLOWLY)["id"]
-    other = until(frozen.descendants) and serve(db, *SHORT_LEASE)
-    more_trials(other)
+    servers = [serve(db, *SHORT_LEASE) for _ in range(2)]
+    job = servers[0].client.submit(WORKLOAD, trials=6, **SLOWLY)["id"]
+    earlier = more_trials(servers[0])
+    frozen, other = busy_and_idle(servers)
     with closing(sqlite3.connect(db, timeout=60)) as connection:
         connection.execute("BEGIN EXCLUSIVE")  # so that it is not frozen with a lock in its hand
         frozen.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, frozen.process.pid, os.WSTOPPED)
-    (process,) = children_of(frozen.process.pid)
-    until(other.descendants)
-    assert not survivors({process}, patience=2)
-    earlier = list(other.client.trials())
+    processes = frozen.descendants()
+    # The next attempt's process dies too, as if it had run out of memory.
+    kill_all(until(other.descendants))
+    assert processes and not survivors(processes)
     frozen.process.send_signal(signal.SIGCONT)
     until(lambda: frozen.metric('metasched_attempts_total{ending="lost"}'))
-
-    # The job's process dies too, as if it had run out of memory.
-    os.kill(*until(lambda: children_of(other.process.pid)), signal.SIGKILL)
-    assert_whole(other, other.client.wait(job), earlier)
+    ended = other.client.wait(job)
+    assert ended["attempts"] >= 3
+    assert_whole(other, ended, earlier)
 
 
 def test_a_job_outlives_kill_9_of_ray_s_workers(db, monkeypatch):
