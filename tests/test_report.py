@@ -184,6 +184,7 @@ def test_text_stays_text_in_the_page_and_in_csv(visit, any_db):
         HOSTILE in details.locator(f"section.{name}").inner_text() for name in ("winner", "race", "causes")
     )
     assert not page.locator("img").count()
+    assert "of 0 raced" in page.inner_text("#tiles")  # a function has no vendor
     with page.expect_download() as saving:
         page.click("#csv")
     with open(saving.value.path(), encoding="utf-8-sig", newline="") as file:

@@ -1,10 +1,12 @@
 // The totals and the table: filtering, sorting, pages and CSV.
 
 const PAGE_ROWS = 50;
+// A TIR function races its own unscheduled form, which would flatter the totals.
+const versusVendor = (row) => (row.dtype ? row.speedup : null);
 const RESULTS = {
   "": () => true,
-  faster: (row) => row.speedup >= 1,
-  slower: (row) => row.speedup !== null && row.speedup < 1,
+  faster: (row) => versusVendor(row) >= 1,
+  slower: (row) => (versusVendor(row) ?? 1) < 1,
   failures: (row) => row.failures > 0,
 };
 
@@ -17,7 +19,7 @@ for (const row of data.rows) {
 
 // The gauges reach as far as the data do, unless an outlier would flatten the rest.
 const doublings = (speedup) => Math.abs(Math.log2(speedup ?? 1));
-const GAUGE_DOUBLINGS = Math.min(1.5, data.rows.reduce((most, row) => Math.max(most, doublings(row.speedup)), 0.25));
+const GAUGE_DOUBLINGS = Math.min(1.5, data.rows.reduce((most, row) => Math.max(most, doublings(versusVendor(row))), 0.25));
 
 const distinct = (rows, name) => [...new Set(rows.map((row) => row[name]).filter(Boolean))];
 const shortTarget = (target) => target.replace(/^\w+: (NVIDIA )?| \(sm_\w+\)$/g, "");
@@ -75,7 +77,7 @@ function select() {
 function drawTiles() {
   const { rows } = view;
   const total = (name) => rows.reduce((sum, row) => sum + row[name], 0);
-  const raced = rows.filter((row) => row.speedup);
+  const raced = rows.filter(versusVendor);
   const mean = Math.exp(raced.reduce((sum, row) => sum + Math.log(row.speedup), 0) / raced.length);
   const targets = distinct(rows, "target");
   const vendors = [...new Set(distinct(raced, "vendor").map((name) => name.split(/[ ,]/)[0]))].join(", ");
