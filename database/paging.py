@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from metasched.database.connection import Connections
 from metasched.database.engines import storable
 from metasched.database.queries import PAGE, UNVERIFIED, big
-from metasched.database.schema import targets, trials, workloads
+from metasched.database.schema import trials
 from metasched.database.subjects import Conditions, Subject, SubjectCache, pairs
 from metasched.errors import InputError
 from metasched.records import Status
@@ -43,10 +43,11 @@ def _page(connection: sa.Connection, selection: Selection, after: int, count: in
         connection.execute(pairs(where).limit(_FEW_SUBJECTS + 1)).all() for where in (selection.subjects, [])
     )
     if len(subjects) == len(everything):  # many, or all there are
-        # Adding 0 hides the indexes, through which every page would sort all the rows after it.
-        joined = table.join(workloads, workloads.c.id == table.c.workload_id + 0)
-        joined = joined.join(targets, targets.c.id == table.c.target_id + 0)
-        query = sa.select(table).select_from(joined).where(*selection.subjects, *wanted).limit(count)
+        # IS TRUE keeps planners from a join, after which every page would sort all the rows that are left.
+        matching = pairs(selection.subjects).order_by(None).subquery()
+        for name in ("workload_id", "target_id"):
+            wanted.append(table.c[name].in_(sa.select(matching.c[name])).is_(sa.true()))
+        query = sa.select(table).where(*wanted).limit(count)
     else:
         ids: list[int] = []
         for subject in subjects:
