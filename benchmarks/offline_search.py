@@ -68,9 +68,11 @@ def stop_before_the_race(progress):
 
 
 def record():
-    spaces = []
+    """Goes on from the shapes that are recorded for this GPU."""
     with Tuner("cuda", ":memory:") as tuner:
-        for workload in SHAPES:
+        before = read_compressed(RECORDED) if RECORDED.exists() else {}
+        spaces = before["spaces"] if before.get("target") == tuner.target.describe() else []
+        for workload in SHAPES[len(spaces) :]:
             sketches = reduced_sketches(workload, tuner.target)
             options = {"spaces": [reduced_space(sketches)], "progress": stop_before_the_race}
             with suppress(Measured):
@@ -145,7 +147,9 @@ def replay(picture=None):
 def plot(curves, picture):
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(2, 3, figsize=(10, 5.2), sharex=True, layout="constrained")
+    figure, panels = pyplot.subplots(
+        2, -(-len(curves) // 2), figsize=(9, 5.2), sharex=True, layout="constrained"
+    )
     for axes, (workload, runs) in zip(panels.flat, curves.items(), strict=False):
         for name, found in runs.items():
             medians = [100 * (statistics.median(column) - 1) for column in zip(*found, strict=True)]

@@ -73,7 +73,8 @@ def test_quick_commands_load_nothing_heavy(arguments, tuned):
     ("arguments", "message"),
     [
         ("tune 0x4x4", "m must be at least 1"),
-        ("tune -4x4x4", "-4"),
+        ("tune -4x4x4", "m must be at least 1"),
+        ("tune 4x4x4 --server http://localhost:1 --db x", "does not go with"),
         ("tune 4x-4x4", "n must be at least 1"),
         ("tune 9..4x4x4", "least M"),
         ("tune 4x4x4 --seq-len 5", "sequence length"),

@@ -2,16 +2,18 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from metasched.cli import bench, db, doctor, report, sample, serve, shapes, tune
+from metasched.cli import bench, db, doctor, export, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
 from metasched.measure.imports import keep_torch_out
 from metasched.version import VERSION
+from metasched.workload import parse_shape
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -19,6 +21,7 @@ for command in (
     bench.bench,
     shapes.shapes,
     sample.sample,
+    export.export,
     report.report,
     serve.serve,
     doctor.doctor,
@@ -50,12 +53,20 @@ def _interrupt(number: int, _: object) -> None:
     raise _Interrupted(number)
 
 
+def _refuse_negative_shapes(arguments: list[str]) -> None:
+    """The parser would take `-4x4x4` for options that it does not know."""
+    for argument in arguments:
+        if re.fullmatch(r"-[0-9]+([xX×*,][+-]?[0-9]+){2}", argument):
+            parse_shape(argument)
+
+
 def main() -> None:
     keep_torch_out()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
+        _refuse_negative_shapes(sys.argv[1:])
         app(prog_name="metasched")
     except MetaschedError as error:
         print(f"error: {error}", file=sys.stderr)

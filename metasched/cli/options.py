@@ -51,6 +51,13 @@ Threads = Annotated[int | None, _option("Sampling threads.", _SEARCH)]
 Seed = Annotated[int, _option("The same seed gives the same candidates.", _SEARCH)]
 Spaces = Annotated[list[str] | None, _option("Search this space only; may be repeated.", _SEARCH, "--space")]
 
+_WHERE = "Other devices"
+AllGpus = Annotated[bool, _option("Measure on every local GPU of the target's model.", _WHERE, "--all-gpus")]
+Ray = Annotated[str | None, _option("Build and measure on this Ray cluster: HOST:PORT or auto.", _WHERE)]
+Server = Annotated[
+    str | None, _option("Submit to `metasched serve` at this URL, and follow the job.", _WHERE)
+]
+
 Db = Annotated[
     str | None, _option("A path or SQLAlchemy URL. By default $METASCHED_DB, or your data folder.")
 ]

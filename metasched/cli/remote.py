@@ -1,13 +1,12 @@
 """`metasched tune --server`: the same search and the same output, from a server."""
 
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import redirect_stdout
 from dataclasses import replace
 from datetime import datetime
 from itertools import chain
 from typing import Any
 
+from metasched.cli.outcome import print_outcome
 from metasched.cli.output import note, print_json
 from metasched.cli.progress import show_progress
 from metasched.errors import TuningError
@@ -38,14 +37,7 @@ def tune_on_server(
             note(f"job {job['id']} goes on at the server; to stop it, POST /v1/jobs/{job['id']}/cancel")
         raise
     if job["results"] is not None:
-        from metasched.cli.tune import _print_totals, _summary
-
-        outcome = _outcome(job, counts)
-        with redirect_stdout(sys.stderr if json else sys.stdout):
-            if many or len(counts) > 1:
-                _print_totals(outcome)
-            elif outcome.results:
-                print(_summary(*outcome.results.values()))
+        print_outcome(_outcome(job, counts), as_table=many, beside_json=json)
         if json:
             print_json(job["results"])
     if job["state"] != "done":

@@ -1,25 +1,19 @@
 """`metasched tune`."""
 
-import statistics
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from metasched.cli import options as opt
-from metasched.cli.output import decisions_text, duration, number, print_json, print_table, ratio
+from metasched.cli.outcome import print_outcome
+from metasched.cli.output import print_json
 from metasched.cli.progress import show_progress
 from metasched.cli.workloads import rows_from, with_passes
-from metasched.errors import TuningError
+from metasched.errors import InputError, TuningError
 from metasched.hardware import resolve_target
 from metasched.shape_files import count_workloads
 from metasched.tuning.options import SearchOptions
-from metasched.workload import Workload
-
-if TYPE_CHECKING:
-    from metasched.tuning.results import ManyResults, TuneResult
 
 
 def tune(
@@ -55,6 +49,9 @@ def tune(
     threads: opt.Threads = None,
     seed: opt.Seed = 0,
     spaces: opt.Spaces = None,
+    all_gpus: opt.AllGpus = False,
+    ray: opt.Ray = None,
+    server: opt.Server = None,
     db: opt.Db = None,
     json: opt.Json = False,
 ) -> None:
@@ -88,67 +85,31 @@ def tune(
         "threads": threads,
         "spaces": spaces or None,
     }
-    budget, device = SearchOptions.checked(**settings), resolve_target(target)
+    budget = SearchOptions.checked(**settings)
+    if server:
+        if given := [name for name, value in (("db", db), ("ray", ray), ("all-gpus", all_gpus)) if value]:
+            raise InputError(f"--{given[0]} does not go with --server; give it to `metasched serve`")
+        from metasched.cli.remote import tune_on_server
+
+        tune_on_server(server, counts, target, settings | {"timeout": timeout}, json, many=file is not None)
+        return
 
     from metasched.tuning.preflight import check_workload
     from metasched.tuning.tuner import Tuner
 
-    for workload in counts:
-        check_workload(workload, device)
-    many = len(counts) > 1 or file is not None
-    title = f"{f'{len(counts)} workloads' if len(counts) > 1 else next(iter(counts))} on {device}"
-    with Tuner(device, db, timeout=timeout) as tuner:
+    # Before the database is created. A cluster's devices are known only once it is joined.
+    if ray is None:
+        device = resolve_target(target)
+        for workload in counts:
+            check_workload(workload, device)
+    with Tuner(target, db, timeout=timeout, ray=ray, all_gpus=all_gpus) as tuner:
+        title = f"{f'{len(counts)} workloads' if len(counts) > 1 else next(iter(counts))} on {tuner.target}"
         with show_progress(
             title, trials if time else budget.trials, name_workloads=len(counts) > 1
         ) as progress:
             outcome = tuner.tune_many(counts, progress=progress, **settings)
-    with redirect_stdout(sys.stderr if json else sys.stdout):
-        if many:
-            _print_totals(outcome)
-        elif outcome.results:
-            print(_summary(*outcome.results.values()))
+    print_outcome(outcome, as_table=file is not None, beside_json=json)
     if json:
         print_json(outcome.to_json())
     if outcome.failures:
         raise TuningError("\n".join(outcome.failures.values()))
-
-
-def _print_totals(outcome: "ManyResults") -> None:
-    def row(workload: Workload, count: int) -> list[object]:
-        if (result := outcome.results.get(workload)) is None:
-            return [
-                workload,
-                count,
-                *"-----",
-                "failed" if workload in outcome.failures else "not reached in time",
-            ]
-        times = duration(result.best.seconds), duration(result.baseline.seconds if result.baseline else None)
-        ending = "" if result.stopped_by in ("trials", "time") else result.stopped_by
-        return [workload, count, result.trials, *times, ratio(result.speedup), result.best.id, ending]
-
-    header = ["workload", "count", "trials", "time", "vendor", "gain", "record", ""]
-    print_table(header, (row(*pair) for pair in outcome.counts.items()), header[1:-1])
-    if (totals := outcome.totals())[0]:
-        gains = [result.speedup for result in outcome.results.values() if result.speedup]
-        print(
-            f"\nweighted total: {duration(totals[0])} against the vendor's {duration(totals[1])}, "
-            f"{ratio(totals[1] / totals[0])}; geometric mean {ratio(statistics.geometric_mean(gains))}; "
-            f"tuned in {outcome.elapsed:.0f} s"
-        )
-
-
-def _summary(result: "TuneResult") -> str:
-    best, baseline = result.best, result.baseline
-    versus = f", {ratio(result.speedup)} {baseline.name} ({duration(baseline.seconds)})" if baseline else ""
-    ending = {
-        "trials": "",
-        "time": "; the time is up",
-        "exhausted": "; the design space is exhausted",
-        "converged": "; it had stopped improving",
-    }
-    stop = ending[result.stopped_by]
-    return (
-        f"{result.workload}: {duration(best.seconds)}, {number(best.tflops)} TFLOPS{versus}\n"
-        f"  record {best.id}, {best.space}: {decisions_text(best.decisions)}\n"
-        f"  {result.trials} trials, {result.new_trials} new, in {result.elapsed:.1f} s{stop}"
-    )

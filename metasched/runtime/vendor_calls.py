@@ -48,7 +48,7 @@ def lt_epilogue(workload: Matmul, fused: bool) -> tuple[int, int]:
 def default_calls(workload: Workload, target: Target) -> list[VendorCall]:
     """What a user gets without tuning. The fastest that works is the baseline."""
     if not isinstance(workload, Matmul):
-        return []
+        return [VendorCall("unscheduled", Role.DEFAULT)]
     if target.kind == "cpu":
         practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS
         return [VendorCall("NumPy", Role.DEFAULT)] if practical else []

@@ -1,0 +1,17 @@
+"""Our own processes hide PyTorch, and other libraries must not notice."""
+
+import subprocess
+import sys
+
+
+def test_pytorch_looks_absent_to_other_libraries():
+    script = """
+import importlib.util, sys
+from metasched.measure.imports import keep_torch_out
+keep_torch_out()
+import tvm, xgboost
+from scipy import stats  # as XGBoost does through scikit-learn; it looks into sys.modules["torch"]
+assert "torch" not in sys.modules and importlib.util.find_spec("torch") is None
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
