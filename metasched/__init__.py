@@ -88,7 +88,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("database", "spaces", "strategies", "torch"):
+    if name in ("database", "meta_schedule", "spaces", "strategies", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

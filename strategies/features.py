@@ -6,7 +6,7 @@ import math
 from metasched.records import Decisions
 from metasched.spaces import Space
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Matmul, Workload
 
 
 def kernel_features(workload: Matmul, target: Target, space: Space, decisions: Decisions) -> dict[str, float]:
@@ -26,7 +26,9 @@ def _cached_features(
 
 
 @functools.lru_cache(maxsize=256)
-def _workload_features(workload: Matmul, target: Target) -> dict[str, float]:
+def _workload_features(workload: Workload, target: Target) -> dict[str, float]:
+    if not isinstance(workload, Matmul):
+        return {}  # a function's model learns from that function alone
     operands = workload.operands
     return {
         "intensity": math.log2(workload.flops / workload.bytes_moved),

@@ -87,7 +87,7 @@ class Sampler:
 
         def work(module: Any) -> None:
             while not stop.is_set() and (index := next(unclaimed, None)) is not None:
-                drawn[index] = self._draw(slots[index], module, spent)
+                drawn[index] = self._draw(slots[index], module, spent, stop)
 
         with ThreadPoolExecutor(len(self._modules), thread_name_prefix="metasched-sample") as threads:
             try:
@@ -99,15 +99,15 @@ class Sampler:
         candidates, taken = [], set(spent)
         for slot, candidate in zip(slots, drawn, strict=True):
             if candidate and candidate.key in taken:
-                candidate = self._draw(slot, self._modules[0], taken)
+                candidate = self._draw(slot, self._modules[0], taken, threading.Event())
             self._rejected |= slot.rejected
             if candidate:
                 candidates.append(candidate)
                 taken.add(candidate.key)
         return candidates
 
-    def _draw(self, slot: _Slot, module: Any, taken: set[str]) -> Candidate | None:
-        while slot.attempts < self.max_fail_count:
+    def _draw(self, slot: _Slot, module: Any, taken: set[str], stop: threading.Event) -> Candidate | None:
+        while slot.attempts < self.max_fail_count and not stop.is_set():
             slot.attempts += 1
             # A slot that keeps failing has run out of likely kernels, and takes any.
             design, trace = self._pick(slot.random, evenly=slot.attempts > max(1, self.max_fail_count // 4))

@@ -139,3 +139,11 @@ def test_wrong_operands_are_refused(cpu):
         with pytest.raises(InputError, match=message):
             call()
     np.testing.assert_array_equal(lookup(table, ids + 30), table[30:])
+
+
+def test_evolution_tunes_a_function_against_its_unscheduled_form(tuner):
+    function = tir.matmul(32)
+    result = tuner.tune(function, "evolutionary", trials=6, trials_per_iter=2)
+    assert (result.trials, result.best.strategy, result.baseline.name) == (6, "evolutionary", "unscheduled")
+    a = floats(32, 32)
+    np.testing.assert_allclose(metasched.load(function, tuner.target, tuner.database)(a, a), a @ a, atol=1e-4)

@@ -32,6 +32,11 @@ def local_site(name: str | Target, timeout: float | None, all_gpus: bool) -> Ite
     scratch.sweep()
     several = all_gpus and target.kind == "cuda"
     devices = [gpu for gpu in local_gpus() if gpu == target] if several else [target]
+    if target.kind == "cuda":
+        from metasched.measure.gpu_sharing import warn_if_shared
+
+        for device in devices:
+            warn_if_shared(device)
     # On GPUs the runners and this process work while the builders do.
     busy = (1 + len(devices)) * (target.kind == "cuda" and usable_cpus() > 4)
     with ExitStack() as resources:
