@@ -17,7 +17,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "metasched_version"
 
 # Named constraints, because a migration cannot alter nameless ones in SQLite.
@@ -79,7 +79,7 @@ trials = Table(
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("trace", Text, nullable=False),
     UniqueConstraint("workload_id", "target_id", "kernel_key"),
-    Index("ix_trials_fastest", "workload_id", "target_id", "status", "seconds"),
+    Index("ix_trials_fastest", "workload_id", "target_id", "status", "verified", "seconds"),
 )
 
 races = Table(
@@ -108,6 +108,7 @@ race_entries = Table(
     Column("relative_error", Double),
     Column("verified", Boolean, nullable=False),
     Index("ix_race_entries_race", "race_id"),
+    Index("ix_race_entries_trial", "trial_id"),  # or deleting a trial reads the whole table
 )
 
 library_searches = Table(

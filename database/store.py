@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -43,6 +43,7 @@ class Database:
 
     # By this process, to any database: a kernel that was looked up before may be out of date.
     races_added: ClassVar[Counter[Workload]] = Counter()
+    all_races_added: ClassVar[int] = 0
 
     def __init__(self, location: Location = None, *, patience: float = PATIENCE_SECONDS) -> None:
         self._connections = Connections(database_url(location or default_database()), patience)
@@ -243,7 +244,7 @@ class Database:
 
     def add_race(self, workload: Workload, target: Target, race: Race) -> None:
         self._connections.write(writes.NewRace(workload, target, race))
-        Database.races_added[workload] += 1
+        _note_races([workload])
 
     def add_library_search(
         self, workload: Workload, target: Target, library: str, search: LibrarySearch
@@ -283,7 +284,7 @@ class Database:
         try:
             return importer.run(file)
         finally:
-            Database.races_added.update(importer.raced)
+            _note_races(importer.raced)
 
     def prune(
         self,
@@ -297,6 +298,11 @@ class Database:
         """Deletes all but the `keep` best trials of each workload and target. The best record stays."""
         where = conditions(workload, target, filters)
         return prune(self._connections, where, whole_number("keep", keep), dry_run)
+
+
+def _note_races(workloads: Iterable[Workload]) -> None:
+    Database.races_added.update(workloads)
+    Database.all_races_added = Database.races_added.total()
 
 
 @contextmanager

@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(items):
 def private_folders(tmp_path_factory):
     """No test touches the user's database or cache."""
     folder = tmp_path_factory.mktemp("home")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles the package
     os.environ["METASCHED_CACHE"] = str(folder / "cache")
     os.environ["METASCHED_DB"] = str(folder / "default.db")
 

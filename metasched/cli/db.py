@@ -34,7 +34,6 @@ from metasched.records import Record
 if TYPE_CHECKING:
     pass
 
-__all__ = ["Only", "OnlyBatch", "OnlyTarget", "Shape", "app"]
 
 app = typer.Typer(help="Query, export, import and prune the stored trials.", no_args_is_help=True)
 

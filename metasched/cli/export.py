@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from metasched.cli import options as opt
-from metasched.cli.db import Only, OnlyBatch, OnlyTarget, Shape
+from metasched.cli.db_options import Only, OnlyBatch, OnlyTarget, Shape, shape_filters
 from metasched.cli.output import duration, note, print_json, print_table
-from metasched.workload import parse_shape
 
 
 def export(
@@ -25,8 +24,7 @@ def export(
     """Write the best kernels as a shared library with a C interface, a manifest and their source."""
     from metasched.exporting import export as write
 
-    sizes = dict(zip("mnk", parse_shape(shape), strict=True)) if shape else {}
-    filters = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, **sizes}
+    filters = shape_filters(shape, dtype=dtype, out_dtype=out_dtype, layout=layout, batch=batch)
     manifest = write(output, None, target, db, spaces=(), **filters)
     if json:
         print_json(manifest["kernels"])

@@ -59,6 +59,6 @@ Server = Annotated[
 ]
 
 Db = Annotated[
-    str | None, _option("A path or SQLAlchemy URL. By default $METASCHED_DB, or your data folder.")
+    str | None, _option("A path or PostgreSQL URL. By default $METASCHED_DB, or your data folder.")
 ]
 Json = Annotated[bool, _option("Print one JSON array; all else goes to stderr.", None, "--json")]

@@ -51,7 +51,7 @@ def dispatch(
     key = None if out is not None or accumulate else _likeness(a, b, bias, db)
     if key and not recordings:
         races, run = _shortcuts.get(key, (-1, None))
-        if run and races == Database.races_added.total() and (c := run(a, b, bias)) is not None:
+        if run and races == Database.all_races_added and (c := run(a, b, bias)) is not None:
             return c
     return _checked_product(as_array(a), as_array(b), bias, out, accumulate, db, autotune, key)
 
@@ -85,7 +85,7 @@ def _checked_product(
     shape, arrays = check_operands(a, b, bias, out, accumulate), arrays_like(a)
     if not _tunable(a, b):
         return _deliver(library_product(a, b, bias), out, accumulate)
-    races, product = Database.races_added.total(), Product.of(arrays, a, b, bias is not None, out, accumulate)
+    races, product = Database.all_races_added, Product.of(arrays, a, b, bias is not None, out, accumulate)
     note_call(product.workload)
     device = "cpu" if arrays.gpu is None else f"cuda:{arrays.gpu}"
     if (kernel := tuned_kernel(product.workload, device, db, autotune)) is None:

@@ -51,7 +51,7 @@ def quiet() -> Iterator[None]:
 def tuned_kernel(workload: Matmul, device: str, db: Database | Location, autotune: bool) -> Kernel | None:
     """The database is asked once, and again only after this process has tuned something."""
     db_key = db if isinstance(db, Database) else os.fspath(db or default_database())
-    stored = _stored_like(workload.n, workload.k, device, db_key, Database.races_added.total())
+    stored = _stored_like(workload.n, workload.k, device, db_key, Database.all_races_added)
     covering = (each for each in stored if each.min_m and each.covers(workload))
     if workload not in stored:
         workload = min(covering, key=lambda each: each.m - (each.min_m or 0), default=workload)

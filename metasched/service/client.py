@@ -17,6 +17,8 @@ from metasched.integers import whole_number
 from metasched.service.settings import TOKEN_VARIABLE, checked_token, is_loopback
 from metasched.workload import Matmul
 
+__all__ = ["Client", "RequestError", "ServiceError", "UnavailableError"]
+
 Json = dict[str, Any]
 Workloads = Matmul | Mapping[Matmul, int] | Iterable[Matmul]
 _WAIT_SECONDS = 30

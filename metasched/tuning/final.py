@@ -33,7 +33,7 @@ def run_final(bench: Workbench) -> None:
     while kernels := _finalists(bench):
         final = _hold(bench, partial(hold_final, workload, kernels, vendors, champion))
         if final.entries:
-            trials = len(database.kernel_keys(workload, target))
+            trials = database.count_trials(workload, target)
             versions = {**tool_versions(), "vendor": library or ""}
             database.add_race(workload, target, Race(tuple(final.entries), final.method, trials, versions))
             return

@@ -31,7 +31,7 @@ class Job:
 
     @property
     def trials(self) -> int:
-        return len(self.bench.database.kernel_keys(self.bench.workload, self.bench.target))
+        return self.bench.database.count_trials(self.bench.workload, self.bench.target)
 
     def advance(self, trials: int, deadline: float) -> None:
         """Until `trials` are stored. With nothing to do, this does not even load TVM."""

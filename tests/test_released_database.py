@@ -1,0 +1,71 @@
+"""A database that release 0.1 wrote, with real records of an H200 and of a CPU. Never regenerate it."""
+
+import gzip
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import assert_computes, kernel_of
+
+from metasched import Database, Matmul, Status
+from metasched.compiler.builder import Builder
+from metasched.functions.kernel import FunctionKernel
+from metasched.measure.runner_client import RunnerClient
+
+BEST = {  # id: workload, space, microseconds and speed-up
+    2: ("4x768x2048 f16 nt", "gemv", 2.58, 2.70),
+    4: ("16x4096x4096 bf16 nt", "hopper", 9.94, 1.37),
+    5: ("1023x1023x1023 f16 nn", "hopper", 7.70, 3.42),
+    8: ("32x32x32 f16 nn batch=4096", "mma", 7.15, 2.45),
+    9: ("2048x3072x768 bf16 nt bias+gelu", "hopper", 20.48, 1.06),
+    11: ("2048x2048x2048 f32 nn", "fma", 352.86, 0.97),
+    13: ("37x50x29 bf16 tn batch=3 bias+silu accumulate ldc=56", "cpu_packed", 110.42, 1.93),
+    16: ("1..16x48x64 f32 nt", "cpu_dot", 15.11, 0.69),
+    17: ("T_softmax_norm(f32[12x64]) #aa9011", "rules", 27.40, 0.43),
+}
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    path = tmp_path_factory.mktemp("released") / "tuning.db"
+    path.write_bytes(gzip.decompress((Path(__file__).parent / "data/release_0.1.db.gz").read_bytes()))
+    with Database(path) as opened:
+        yield opened
+
+
+def rebuilt(record):
+    return Builder().build(record.workload, record.target, record.space, record.decisions)
+
+
+def test_it_opens_whole(database):
+    records = database.best_records()
+    assert {
+        r.id: (str(r.workload), r.space, round(r.seconds * 1e6, 2), round(r.speedup, 2)) for r in records
+    } == BEST
+    assert len(database.trials()) == 18
+    # Keys are made afresh here, so a change to how they are made would lose the record.
+    assert [database.best(record.workload, record.target) for record in records] == records
+
+
+@pytest.mark.parametrize("trial", BEST)
+def test_its_best_records_build_and_on_a_cpu_are_right(trial, database, cpu):
+    record = database.trial(trial)
+    artifact = rebuilt(record)
+    if record.target.kind == "cuda":
+        assert artifact.binary.startswith(b"\x7fELF")
+    elif isinstance(record.workload, Matmul):
+        assert_computes(kernel_of(record.workload, cpu, artifact))
+    else:
+        x = np.random.default_rng(0).random((12, 64), np.float32)
+        softmax = FunctionKernel(record.workload, cpu, artifact, record)(x)
+        np.testing.assert_allclose(softmax, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.gpu
+def test_its_gpu_records_are_right(database, gpu):
+    if gpu.arch != "sm_90a":
+        pytest.skip("the records are for Hopper")
+    with closing(RunnerClient(gpu)) as runner:
+        for record in database.best_records(target="cuda"):
+            assert runner.screen(record.workload, rebuilt(record)).status is Status.OK
