@@ -1,7 +1,7 @@
 """Runs the `python` and `sh` blocks of a page of the manual in order, in the current folder.
 
-Every search is cut to one trial. A command that needs a GPU, a cluster or a server is only parsed, and one that
-is not ours is left out. The page's server, if it talks to one, is argv[2].
+Every search is cut to one trial. A command that needs a GPU, a cluster or a server is only parsed, and one
+that is not ours is left out. The page's server, if it talks to one, is argv[2].
 """
 
 import re
@@ -13,7 +13,6 @@ from pathlib import Path
 import typer.main
 
 from metasched.cli import app
-from metasched.measure import contest
 from metasched.tuning.options import SearchOptions
 
 NEEDS_MORE = re.compile(r"--target cuda |--ray|--all-gpus|postgresql:|work_dir|metasched serve|\|")
@@ -42,7 +41,6 @@ def run_commands(block):
 if __name__ == "__main__":
     checked = SearchOptions.checked
     SearchOptions.checked = lambda *given, **named: replace(checked(*given, **named), trials=1)
-    contest._FINAL_SECONDS["cpu"] = 0
     text, names = Path(sys.argv[1]).read_text(), {}
     for server in sys.argv[2:]:
         text = re.sub(r"(trials[= ])\d+", r"\g<1>1", text.replace(ADDRESS, server))

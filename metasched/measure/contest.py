@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
+from metasched.tuning.options import race_seconds
 from metasched.workload import Workload
 
 Sources = Mapping[Hashable, Artifact | VendorCall]
 
 IN_FINAL = 3
-_HEAT_SECONDS = {"cpu": 1.5, "cuda": 0.3}
-_FINAL_SECONDS = {"cpu": 2.0, "cuda": 0.5}
+_HEAT_SHARE = {"cpu": 0.75, "cuda": 0.6}  # of a race's time
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def hold_final(
     if len(generated) > IN_FINAL:
         kept = [entry.trial_id for entry in _heat(workload, generated, runner)[:IN_FINAL]] + [champion]
         entered = [key for key in entered if key in kept or key in vendors]
-    return Standings(failures, *runner.race(workload, entered, _FINAL_SECONDS[runner.target.kind], cold=True))
+    return Standings(failures, *runner.race(workload, entered, race_seconds(runner.target.kind), cold=True))
 
 
 def _enter(
@@ -58,5 +58,6 @@ def _enter(
 
 
 def _heat(workload: Workload, keys: list[Hashable], runner: RunnerClient) -> list[RaceEntry]:
-    entries, _ = runner.race(workload, keys, _HEAT_SECONDS[runner.target.kind], cold=False)
+    kind = runner.target.kind
+    entries, _ = runner.race(workload, keys, _HEAT_SHARE[kind] * race_seconds(kind), cold=False)
     return sorted(entries, key=lambda entry: entry.seconds)

@@ -1,6 +1,7 @@
 """A search's budget and settings, checked before anything starts."""
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +16,8 @@ if TYPE_CHECKING:
     from metasched.strategies import SearchStrategy
 
 DEFAULT_TRIALS = 64
-STRATEGY_NAMES = (
-    "replay-trace",
-    "evolutionary",
-)  # the default first; listed here so that checking one loads no TVM
+# The default first. They are listed here so that checking one loads no TVM.
+STRATEGY_NAMES = ("replay-trace", "evolutionary")
 MAX_THREADS = 256
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_SECONDS = 7 * 24 * 3600
@@ -40,6 +39,11 @@ def parse_seconds(name: str, value: float | str | None) -> float | None:
             f"{name} must be a positive duration of at most a week, such as 60s or 3m, not {value!r}"
         )
     return seconds
+
+
+def race_seconds(kind: str) -> float:
+    name = "METASCHED_RACE_TIME"
+    return parse_seconds(name, os.environ.get(name) or None) or {"cpu": 2.0, "cuda": 0.5}[kind]
 
 
 def strategy_name(strategy: object) -> str:
@@ -82,6 +86,7 @@ class SearchOptions:
         spaces: "Iterable[str | Space] | None" = None,
     ) -> "SearchOptions":
         seconds, chosen = parse_seconds("time", time), None
+        race_seconds("cpu")  # a bad value must not wait for the end of the search
         if trials is None:
             trials = DEFAULT_TRIALS if seconds is None else 2**62
         if trials_per_iter is not None:
