@@ -27,6 +27,7 @@ def private_folders(tmp_path_factory):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles the package
     os.environ["METASCHED_CACHE"] = str(folder / "cache")
     os.environ["METASCHED_RACE_TIME"] = "1ms"  # the fewest rounds; no test depends on who wins
+    os.environ["METASCHED_BUILDERS"] = "1"  # each takes longer to start than a test's kernels to build
     os.environ["METASCHED_DB"] = str(folder / "default.db")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import typer.main
 
 from metasched.cli import app
+from metasched.measure.imports import keep_torch_out
 from metasched.tuning.options import SearchOptions
 
 NEEDS_MORE = re.compile(r"--target cuda |--ray|--all-gpus|postgresql:|work_dir|metasched serve|\|")
@@ -42,6 +43,8 @@ if __name__ == "__main__":
     checked = SearchOptions.checked
     SearchOptions.checked = lambda *given, **named: replace(checked(*given, **named), trials=1)
     text, names = Path(sys.argv[1]).read_text(), {}
+    if "import torch" not in text:
+        keep_torch_out()
     for server in sys.argv[2:]:
         text = re.sub(r"(trials[= ])\d+", r"\g<1>1", text.replace(ADDRESS, server))
     for language, block in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):

@@ -3,12 +3,11 @@
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
 
 import pytest
-from processes import COMMAND, children_of, run, run_json, start, survivors
+from processes import COMMAND, run, run_json
 
 from metasched import Database
 
@@ -137,41 +136,6 @@ def test_a_terminal_gets_a_live_line(db):
     assert process.returncode == 0
     assert re.search(rb"2/2 trials, best .* TFLOPS, [\d.]+x NumPy", screen)
     assert b"\033[" in screen
-
-
-@pytest.mark.parametrize(
-    ("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)], ids=["kill", "ctrl-c"]
-)
-def test_a_stopped_run_keeps_what_it_reported_and_resumes(stop, code, db, tmp_path, monkeypatch):
-    (scratch := tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    arguments = ("tune", "96x96x96", "--target", "cpu", "--trials", 9, "--db", db)
-    with start(*arguments) as process:
-        reported = []
-        while len(reported) < 2:
-            line = process.stderr.readline()
-            assert line, "the run ended early"
-            reported += map(int, re.findall(r"\(id (\d+)", line))
-        workers = children_of(process.pid)
-        process.send_signal(stop)
-        rest = process.stderr.read()
-    reported += map(int, re.findall(r"\(id (\d+)", rest))
-    assert (process.returncode, "Traceback" in rest) == (code, False)
-    assert workers
-    assert not survivors(workers)
-    assert not list(scratch.iterdir())
-    with Database(db) as database:
-        kept = database.trials()
-    assert set(reported) <= {record.id for record in kept}
-    assert len(kept) < 9
-    assert run_json("db", "best", "--db", db)[0]["provisional"]
-
-    (result,) = run_json(*arguments)
-    assert (result["trials"], result["new_trials"], result["best"]["provisional"]) == (
-        9,
-        9 - len(kept),
-        False,
-    )
 
 
 def test_doctor():

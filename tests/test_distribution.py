@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from metasched.measure.imports import keep_torch_out
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -29,7 +31,12 @@ def test_example(example, tmp_path):
     """Each example checks its own result."""
     if "import torch" in example.read_text():
         pytest.importorskip("torch")
-    assert python(example, cwd=tmp_path).strip()
+        assert python(example, cwd=tmp_path).strip()
+    else:
+        script = f"import runpy; from {keep_torch_out.__module__} import *; keep_torch_out(); "
+        assert python(
+            "-c", f"{script}runpy.run_path({str(example)!r}, None, '__main__')", cwd=tmp_path
+        ).strip()
 
 
 def test_a_wheel_built_from_the_sdist_tunes_from_any_folder(tmp_path):

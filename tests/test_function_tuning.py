@@ -8,7 +8,6 @@ import metasched
 from metasched import InputError, NotTunedError, Status, Tuner
 from metasched.compiler.builder import Builder
 from metasched.functions.kernel import FunctionKernel
-from metasched.measure import contest
 from metasched.spaces.base import trace_as_python
 from metasched.workload import as_workload
 
@@ -45,12 +44,6 @@ EXAMPLES = {
 def tuner(request, tmp_path_factory):
     with Tuner(request.getfixturevalue(request.param), tmp_path_factory.mktemp("db") / "tuning.db") as tuner:
         yield tuner
-
-
-@pytest.fixture(autouse=True)
-def short_races(monkeypatch):
-    monkeypatch.setattr(contest, "_FINAL_SECONDS", {"cpu": 0.01, "cuda": 0.01})
-    monkeypatch.setattr(contest, "_HEAT_SECONDS", {"cpu": 0.01, "cuda": 0.01})
 
 
 def built(function, target):

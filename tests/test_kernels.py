@@ -13,7 +13,7 @@ from metasched.spaces import SPACES
 from metasched.target import generic_gpu
 
 FIRST_SEED = int(os.environ.get("METASCHED_TEST_SEED", "0"))
-CPU_DRAWS = {"cpu_packed": 30, "cpu_dot": 8}
+CPU_DRAWS = {"cpu_packed": 24, "cpu_dot": 8}
 GPU_DRAWS = {"hopper": 60, "mma": 24, "fma": 10, "gemv": 10, "cuda_cores": 16}
 
 

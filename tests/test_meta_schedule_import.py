@@ -9,7 +9,6 @@ from stock_tuning import tune_tir
 
 import metasched
 from metasched import Database, InputError, NotTunedError, Target
-from metasched.measure import contest
 from metasched.meta_schedule import import_folder
 from metasched.meta_schedule.folders import RECORDS, WORKLOADS
 from metasched.meta_schedule.line_reader import LineReader
@@ -38,7 +37,7 @@ def counts(outcome):
     return outcome.imported, outcome.duplicates, outcome.problems
 
 
-def test_records_arrive_once_and_win_only_when_tune_has_checked_them(folder, db, cpu, monkeypatch):
+def test_records_arrive_once_and_win_only_when_tune_has_checked_them(folder, db, cpu):
     assert counts(import_folder(folder, db)) == (4, 0, [])
     with Database(db) as database:
         trials = database.trials(target=cpu)
@@ -58,7 +57,6 @@ def test_records_arrive_once_and_win_only_when_tune_has_checked_them(folder, db,
         (folder / name).write_text((folder / name).read_text() + "\n", encoding, newline="\r\n")
     assert counts(import_folder(folder / RECORDS, db, "cpu")) == (0, 4, [])
 
-    monkeypatch.setattr(contest, "_FINAL_SECONDS", {"cpu": 0.01})
     result = metasched.tune(tir.embedding, cpu, "replay-trace", trials=1, db=db)
     assert (result.best.strategy, result.best.verified, result.new_trials) == ("meta-schedule", True, 0)
 

@@ -1,5 +1,6 @@
 """Import hygiene for processes that are ours alone: workers and the command line."""
 
+import gc
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -17,3 +18,8 @@ def keep_torch_out() -> None:
     It must look absent: SciPy, which XGBoost may import, fails on a None in `sys.modules`.
     """
     sys.meta_path[:] = [_AllButTorch if finder is PathFinder else finder for finder in sys.meta_path]
+
+
+def collect_rarely() -> None:
+    """Importing TVM makes many objects and no garbage, which the default would search over and over."""
+    gc.set_threshold(50_000)

@@ -15,12 +15,13 @@ import cloudpickle
 
 from metasched.errors import MetaschedError, TuningError, summary
 from metasched.measure import scratch
-from metasched.measure.imports import keep_torch_out
+from metasched.measure.imports import collect_rarely, keep_torch_out
 
 
 def serve(factory: str, descriptor: str, parent: str, folder: str) -> None:
     scratch.occupy(folder)
     keep_torch_out()
+    collect_rarely()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing candidate must not litter the user's folder
     threading.Thread(
         target=_die_with_parent, args=(int(parent), int(descriptor), folder), daemon=True

@@ -1,16 +1,19 @@
 """Where kernels are built and measured."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from metasched.compiler.cache import DiskCache
 from metasched.hardware import device_memory_bytes, local_gpus, resolve_target, usable_cpus
+from metasched.integers import whole_number
 from metasched.measure import scratch
 from metasched.measure.builder_pool import BuilderPool, Builders
 from metasched.measure.runner_client import RunnerClient
 from metasched.measure.runner_pool import LocalDevice, RunnerPool, Runners, SoleRunner
 from metasched.target import Target
+from metasched.tuning.options import MAX_THREADS
 from metasched.tuning.preflight import check_toolchain
 
 _MAX_BUILDERS = 32
@@ -22,6 +25,13 @@ class Site:
     builders: Builders
     runners: Runners
     memory_bytes: int  # of one device
+
+
+def _builder_count(busy_cpus: int) -> int:
+    name = "METASCHED_BUILDERS"
+    if given := os.environ.get(name):
+        return whole_number(name, int(given) if given.isdecimal() else given, most=MAX_THREADS)
+    return min(max(1, usable_cpus() - busy_cpus), _MAX_BUILDERS)
 
 
 @contextmanager
@@ -41,7 +51,7 @@ def local_site(name: str | Target, timeout: float | None, all_gpus: bool) -> Ite
     busy = (1 + len(devices)) * (target.kind == "cuda" and usable_cpus() > 4)
     with ExitStack() as resources:
         resources.callback(DiskCache().trim)
-        builders = resources.enter_context(BuilderPool(min(max(1, usable_cpus() - busy), _MAX_BUILDERS)))
+        builders = resources.enter_context(BuilderPool(_builder_count(busy)))
         runners: Runners
         if several:
             runners = pool = resources.enter_context(closing(RunnerPool()))
