@@ -19,7 +19,17 @@ from metasched.database.subjects import (
     pairs,
     subject_of,
 )
-from metasched.records import LibrarySearch, Race, RaceEntry, Record, Role, Status, Summary, VendorCall
+from metasched.records import (
+    Baseline,
+    LibrarySearch,
+    Race,
+    RaceEntry,
+    Record,
+    Role,
+    Status,
+    Summary,
+    VendorCall,
+)
 from metasched.workload import Workload, workload_from_description
 
 # Rows in one statement. It bounds memory, the number of parameters, and how long SQLite's writers wait.
@@ -86,21 +96,11 @@ def entry_of(row: Any) -> RaceEntry:
     return RaceEntry(row.seconds, row.cold_seconds, row.relative_error, row.verified, row.trial_id, vendor)
 
 
-def _races(connection: sa.Connection, ids: Collection[int]) -> dict[int, Race]:
-    """Without the kernels that have failed a check since."""
-    if not ids:
-        return {}
-    entries = defaultdict(list)
-    passes = sa.select(USABLE).where(trials.c.id == race_entries.c.trial_id).scalar_subquery()
-    query = sa.select(race_entries).where(
-        race_entries.c.race_id.in_(ids), sa.or_(race_entries.c.trial_id.is_(None), passes)
-    )
-    for row in connection.execute(query.order_by(race_entries.c.race_id, race_entries.c.id)):
-        entries[row.race_id].append(entry_of(row))
-    return {
-        row.id: Race(tuple(entries[row.id]), row.method, row.trials, row.versions)
-        for row in connection.execute(sa.select(races).where(races.c.id.in_(ids)))
-    }
+# A kernel that has failed a check since its race is out of it.
+_STILL_IN = sa.or_(
+    race_entries.c.trial_id.is_(None),
+    sa.select(USABLE).where(trials.c.id == race_entries.c.trial_id).scalar_subquery(),
+)
 
 
 def latest_race_id(connection: sa.Connection, subject: Subject) -> int | None:
@@ -110,8 +110,12 @@ def latest_race_id(connection: sa.Connection, subject: Subject) -> int | None:
 
 
 def latest_race(connection: sa.Connection, subject: Subject) -> Race | None:
-    race_id = latest_race_id(connection, subject)
-    return None if race_id is None else _races(connection, [race_id])[race_id]
+    if (race_id := latest_race_id(connection, subject)) is None:
+        return None
+    race = connection.execute(sa.select(races).where(races.c.id == race_id)).one()
+    query = sa.select(race_entries).where(race_entries.c.race_id == race_id, _STILL_IN)
+    entries = tuple(map(entry_of, connection.execute(query.order_by(race_entries.c.id))))
+    return Race(entries, race.method, race.trials, race.versions)
 
 
 _FASTEST = first_of(trials, *FASTEST_FIRST, where=USABLE)
@@ -129,18 +133,28 @@ def best_records(connection: sa.Connection, where: Conditions, limit: int | None
     ]
 
 
+def _leaders(connection: sa.Connection, race_ids: Collection[int]) -> dict[tuple[int, str], Any]:
+    """The fastest entry by race and role. Whole races would take several times as long to decode."""
+    entry = race_entries.c
+    columns = entry.race_id, entry.role, entry.trial_id, entry.vendor_name, entry.seconds, races.c.method
+    query = sa.select(*columns).join(races).where(entry.race_id.in_(race_ids), _STILL_IN)
+    rows = connection.execute(query.order_by(entry.seconds.desc(), entry.id.desc())).all() if race_ids else ()
+    return {(row[0], row[1]): row for row in rows}
+
+
 def _winners(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
-    latest = _races(connection, [row.race for row in found if row.race is not None])
-    winners = {race_id: won for race_id, race in latest.items() if (won := race.fastest(Role.GENERATED))}
-    ids = [winners[row.race].trial_id if row.race in winners else row.fastest for row in found]
-    stored = {row.id: row for row in connection.execute(sa.select(trials).where(trials.c.id.in_(ids)))}
+    leaders = _leaders(connection, [row.race for row in found if row.race is not None])
+    winners = [leaders.get((row.race, Role.GENERATED)) for row in found]
+    ids = [won.trial_id if won else row.fastest for row, won in zip(found, winners, strict=True)]
+    stored = {row.id: row for row in connection.execute(sa.select(trials).where(trials.c.id.in_(ids))).all()}
     records = []
-    for row, trial_id in zip(found, ids, strict=True):
+    for row, won, trial_id in zip(found, winners, ids, strict=True):
         record = record_of(stored[trial_id], subject_of(row))
-        if row.race in winners:
-            race, seconds = latest[row.race], winners[row.race].seconds
+        if won:
+            vendor = leaders.get((row.race, Role.DEFAULT))
+            baseline = Baseline(vendor.vendor_name, vendor.seconds) if vendor else None
             record = replace(
-                record, seconds=seconds, method=race.method, provisional=False, baseline=race.baseline
+                record, seconds=won.seconds, method=won.method, provisional=False, baseline=baseline
             )
         records.append(record)
     return records

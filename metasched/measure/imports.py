@@ -1,5 +1,6 @@
 """Import hygiene for processes that are ours alone: workers and the command line."""
 
+import atexit
 import gc
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -23,3 +24,4 @@ def keep_torch_out() -> None:
 def collect_rarely() -> None:
     """Importing TVM makes many objects and no garbage, which the default would search over and over."""
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # nor need they be searched on the way out

@@ -89,8 +89,10 @@ class Matmul(Workload):
         self._set("precision", None if precision == "strict" else precision)
 
     def _normalise_strides(self, name: str) -> None:
-        rows, columns = self._stored_shape(name)
         pitch, stride = getattr(self, f"ld{name}"), getattr(self, f"stride_{name}")
+        if pitch is None and stride is None:
+            return
+        rows, columns = self._stored_shape(name)
         # A step between fewer than two things means nothing, and libraries report anything for it.
         pitch = columns if pitch is None or rows == 1 else whole_number(f"ld{name}", pitch, least=columns)
         dense = rows * pitch
@@ -99,6 +101,12 @@ class Matmul(Workload):
         self._set(f"stride_{name}", None if stride == dense else stride)
 
     def _check_memory_layout(self) -> None:
+        # Listing thousands of stored workloads need not lay out the operands of each.
+        if (
+            not self._given_strides()
+            and 8 * self.batch * max(self.m, self.n, self.k) ** 2 <= MAX_OPERAND_BYTES
+        ):
+            return
         if self.operands["c"].overlaps_itself:
             raise InputError(f"stride_c={self.stride_c} makes the outputs of the batch overlap; raise it")
         for operand in self.operands.values():
