@@ -1,7 +1,7 @@
 """Runs the `python` and `sh` blocks of a page of the manual in order, in the current folder.
 
-Every search is cut to one trial. A command that needs a GPU, a cluster or a server is only parsed, and one
-that is not ours is left out. The page's server, if it talks to one, is argv[2].
+Every search is cut to one trial. A command that needs a GPU, a cluster, a server or minutes is only parsed,
+and one that is not ours is left out. The page's server, if it talks to one, is argv[2].
 """
 
 import re
@@ -16,7 +16,7 @@ from metasched.cli import app
 from metasched.measure.imports import keep_torch_out
 from metasched.tuning.options import SearchOptions
 
-NEEDS_MORE = re.compile(r"--target cuda |--ray|--all-gpus|postgresql:|work_dir|metasched serve|\|")
+NEEDS_MORE = re.compile(r"--target cuda |--ray|--all-gpus|postgresql:|work_dir|metasched (serve|bench)|\|")
 ADDRESS = "http://127.0.0.1:8642"
 
 

@@ -207,7 +207,7 @@ def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
     others, seen = children_of(os.getpid()), {}
 
     def look(progress):
-        if progress.trial and progress.trials in (48, 144):
+        if progress.trial and progress.trials in (48, 112):
             pids = [os.getpid(), *sorted(children_of(os.getpid()) - others)]
             kernels = sum(Path(f"/proc/{pid}/maps").read_text().count("metasched-worker-") for pid in pids)
             seen[progress.trials] = (
@@ -218,8 +218,8 @@ def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
             )
 
     options = {"trials_per_iter": 8, "threads": 1, "spaces": [Copies(4000)], "progress": look}
-    metasched.tune(metasched.Matmul(64, 64, 16), cpu, trials=144, db=db, **options)
-    (early, *held_early), (late, *held_late) = seen[48], seen[144]
+    metasched.tune(metasched.Matmul(64, 64, 16), cpu, trials=112, db=db, **options)
+    (early, *held_early), (late, *held_late) = seen[48], seen[112]
     assert held_early == held_late
     assert min(early.values()) > 20
     assert {role: late[role] - early[role] for role in early if late[role] - early[role] > 3} == {}

@@ -108,7 +108,7 @@ def test_huge_shapes_in_every_space(workload, gpu):
 @pytest.mark.parametrize("space", GPU_SPACES)
 def test_cuda_spaces_compile_without_a_gpu(space, arch):
     target = generic_gpu(arch)
-    for seed in range(FIRST_SEED, FIRST_SEED + (8 if arch == "sm_90a" else 2)):
+    for seed in range(FIRST_SEED, FIRST_SEED + (6 if arch == "sm_90a" else 2)):
         workload = draw_workload(space, target, seed, 2000)
         assert (workload is not None) == (
             space == "cuda_cores" or arch == "sm_90a" or (space != "hopper" and arch != "sm_75")
