@@ -14,8 +14,9 @@ from metasched import Database, InputError, Kernel, Matmul, Status
 from metasched.dispatch import product, selection
 from metasched.dispatch.operands import result_shape
 from metasched.dispatch.views import Product
-from metasched.records import Measurement
+from metasched.records import Measurement, Race, RaceEntry
 from metasched.runtime.arrays import NumpyArrays
+from metasched.runtime.vendor_calls import default_calls, library_version
 from metasched.shape_files import count_workloads
 
 
@@ -255,3 +256,21 @@ def test_the_gradient_of_a_bias(db):
     with metasched.quiet():
         assert torch.autograd.gradcheck(lambda a, b, bias: metasched.matmul(a, b, bias=bias, db=db), operands)
         torch.library.opcheck(metasched.torch.matmul, (*operands[:2], db, False, operands[2]))
+
+
+@pytest.mark.gpu
+def test_a_winning_library_call_ignores_pytorchs_precision_settings(gpu, db, monkeypatch):
+    torch = pytest.importorskip("torch")
+    workload = Matmul(256, 256, 256)
+    tuned_without_a_race(workload, gpu, db)
+    with Database(db) as database:
+        ours = RaceEntry(2.0, None, 0.0, True, database.best(workload, gpu).id)
+        theirs = RaceEntry(1.0, None, 0.0, True, vendor=default_calls(workload, gpu)[0])
+        database.add_race(workload, gpu, Race((ours, theirs), "race", 1, {"vendor": library_version(gpu)}))
+    assert metasched.load(workload, gpu, db).name == "cuBLAS"
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    a, identity = torch.rand(256, 256, device="cuda"), torch.eye(256, device="cuda")
+    assert not torch.equal(a @ identity, a)
+    for _ in range(3):  # later calls take the shortcut
+        assert torch.equal(metasched.matmul(a, identity, db=db), a)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -30,10 +30,6 @@ from metasched.cli.output import (
 )
 from metasched.errors import MetaschedError, summary
 from metasched.records import Record
-
-if TYPE_CHECKING:
-    pass
-
 
 app = typer.Typer(help="Query, export, import and prune the stored trials.", no_args_is_help=True)
 

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from metasched.errors import InputError, NotTunedError
-from metasched.workload import dtype_of
+from metasched.errors import NotTunedError
+from metasched.workload import dtype_of, known_dtype
 
 
 def library_product(a: Any, b: Any, bias: Any) -> Any:
     """As it is where it sums as widely as our kernels do; else on widened operands."""
-    try:
-        dtype = dtype_of(a.dtype)
-    except InputError:
+    if (dtype := known_dtype(a.dtype)) is None:
         return _plus(a @ b, bias)
     wide, out = dtype.accumulator, dtype_of(dtype.default_out_name)
     if isinstance(a, np.ndarray):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from metasched.errors import InputError
-from metasched.runtime.arrays import arrays_like
-from metasched.workload import dtype_of
+from metasched.workload import known_dtype
 
 _DLPACK_CPU = 1
 
@@ -57,7 +56,6 @@ def check_operands(a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> tup
     for name, other in (("b", b), ("bias", bias), ("out", out)):
         if other is not None and _whereabouts(other) != _whereabouts(a):
             raise InputError(f"a is {_whereabouts(a)} and {name} is {_whereabouts(other)}; move one of them")
-    arrays_like(a)
     if a.dtype != b.dtype:
         raise InputError(f"a has dtype {a.dtype} and b has {b.dtype}; convert one of them")
     if accumulate and out is None:
@@ -85,7 +83,4 @@ def _dtype_name(array: Any) -> str:
 
 
 def _result_dtype(a: Any) -> str:
-    try:
-        return dtype_of(a.dtype).default_out_name
-    except InputError:
-        return _dtype_name(a)
+    return dtype.default_out_name if (dtype := known_dtype(a.dtype)) else _dtype_name(a)

@@ -11,11 +11,10 @@ from metasched.dispatch.operands import as_array, check_operands, needs_operator
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import tuned_kernel
 from metasched.dispatch.views import Product
-from metasched.errors import InputError
 from metasched.runtime.arrays import Arrays, arrays_like
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.shortcut import Shortcut, shortcut
-from metasched.workload import dtype_of
+from metasched.workload import known_dtype
 
 _MAX_SHORTCUTS = 1 << 16
 # By all that decided the kernel, with the number of races that this process had added by then.
@@ -82,7 +81,7 @@ def _checked_product(
     key: tuple[Any, ...] | None,
 ) -> Any:
     bias, out = (None if each is None else as_array(each) for each in (bias, out))
-    shape, arrays = check_operands(a, b, bias, out, accumulate), arrays_like(a)
+    arrays, shape = arrays_like(a), check_operands(a, b, bias, out, accumulate)
     if not _tunable(a, b):
         return _deliver(library_product(a, b, bias), out, accumulate)
     races, product = Database.all_races_added, Product.of(arrays, a, b, bias is not None, out, accumulate)
@@ -102,11 +101,7 @@ def _checked_product(
 
 
 def _tunable(a: Any, b: Any) -> bool:
-    try:
-        dtype_of(a.dtype)
-    except InputError:
-        return False
-    return 0 not in (*a.shape, *b.shape) and getattr(a.dtype, "isnative", True)
+    return bool(known_dtype(a.dtype)) and 0 not in (*a.shape, *b.shape) and getattr(a.dtype, "isnative", True)
 
 
 def _shortcut_for(
@@ -116,8 +111,6 @@ def _shortcut_for(
     plain = (np.ndarray, *((torch.Tensor, torch.nn.Parameter) if torch else ()))
     if any(type(each) not in plain for each in (a, b, *(() if bias is None else (bias,)))):
         return None
-    if kernel.name == "cuBLAS" and workload.out_dtype == workload.dtype:
-        return lambda a, b, _: a @ b  # the same call, with less Python before it
     views = {"a": product.a, "b": product.b, **({} if bias is None else {"bias": bias})}
     viewed = all(arrays.address(x) == arrays.address(view) for x, view in ((a, product.a), (b, product.b)))
     if not viewed or workload.in_type.scaled or not kernel.takes_in_place(views):

@@ -8,7 +8,7 @@ from typing import Any
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.workload import Matmul
-from metasched.workload.matmul import parse_sizes
+from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
 _FLAGS = ("accumulate", "bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")

@@ -68,12 +68,18 @@ PRECISIONS = {
 _SPELLINGS = {spelling: row for row in DTYPES.values() for spelling in (row.name, row.short, *row.aliases)}
 
 
-def dtype_of(value: Any) -> DType:
+def _spelling(value: Any) -> str:
+    text = str(getattr(value, "__name__", None) or getattr(value, "name", value)).strip().lower()
+    return text.removeprefix("torch.").removeprefix("numpy.").removeprefix("np.")
+
+
+def known_dtype(value: Any) -> DType | None:
     """The row for a name, an alias, or a NumPy or PyTorch dtype."""
-    spelling = str(getattr(value, "__name__", None) or getattr(value, "name", value)).strip().lower()
-    for prefix in ("torch.", "numpy.", "np."):
-        spelling = spelling.removeprefix(prefix)
-    if spelling not in _SPELLINGS:
-        hint = "float32 with precision tf32" if spelling in PRECISIONS else f"one of {', '.join(DTYPES)}"
-        raise InputError(f"unknown dtype {value!r}; use {hint}")
-    return _SPELLINGS[spelling]
+    return _SPELLINGS.get(_spelling(value))
+
+
+def dtype_of(value: Any) -> DType:
+    if row := known_dtype(value):
+        return row
+    hint = "float32 with precision tf32" if _spelling(value) in PRECISIONS else f"one of {', '.join(DTYPES)}"
+    raise InputError(f"unknown dtype {value!r}; use {hint}")

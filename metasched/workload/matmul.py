@@ -1,7 +1,6 @@
 """The matmul workload: its checks, its operands and its canonical description."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
@@ -280,21 +279,3 @@ class Matmul(Workload):
         if description.get("kind", "matmul") != "matmul" or unknown:
             raise InputError(f"this release cannot read the workload {dict(description)}; upgrade metasched")
         return cls(**arguments)
-
-
-def parse_shape(text: str) -> tuple[int, int, int]:
-    """M, N and K from `4096x4096x4096`; `X`, `×`, `*` and commas separate them as well."""
-    parts = re.split(r"\s*[xX×*,]\s*", text.strip())
-    if len(parts) != 3 or not all(re.fullmatch(r"[+-]?[0-9]{1,30}", part) for part in parts):
-        raise InputError(f"cannot read the shape {text!r}; write three whole numbers, as in 512x1024x256")
-    m, n, k = (
-        whole_number(name, int(part), most=MAX_EXTENT) for name, part in zip("mnk", parts, strict=True)
-    )
-    return m, n, k
-
-
-def parse_sizes(text: str) -> dict[str, Any]:
-    """Arguments of `Matmul` from a shape whose M may be a range, as in `1..4096x4096x4096`."""
-    ranged = re.fullmatch(r"\s*([0-9]{1,30})\s*\.\.(.*)", text)
-    sizes = dict(zip("mnk", parse_shape(ranged[2] if ranged else text), strict=True))
-    return sizes | ({"min_m": int(ranged[1])} if ranged else {})
