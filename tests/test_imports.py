@@ -1,4 +1,4 @@
-"""Our own processes hide PyTorch, and other libraries must not notice."""
+"""Our own processes hide packages that are slow to import, and other libraries must not notice."""
 
 import subprocess
 import sys
@@ -14,4 +14,11 @@ from scipy import stats  # as XGBoost does through scikit-learn; it looks into s
 assert "torch" not in sys.modules and importlib.util.find_spec("torch") is None
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_command_line_spares_xgboost_scikit_learn(tmp_path):
+    (tmp_path / "sklearn.py").write_text("raise SystemExit('scikit-learn was imported')")
+    command = "-m metasched sample 64x64x64 --target cpu --strategy evolutionary -n 1"
+    done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

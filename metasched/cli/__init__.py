@@ -11,7 +11,7 @@ import typer
 
 from metasched.cli import bench, db, doctor, export, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
-from metasched.measure.imports import collect_rarely, keep_torch_out
+from metasched.measure.imports import collect_rarely, keep_scikit_learn_out, keep_torch_out
 from metasched.version import VERSION
 from metasched.workload import parse_shape
 
@@ -62,6 +62,7 @@ def _refuse_negative_shapes(arguments: list[str]) -> None:
 
 def main() -> None:
     keep_torch_out()
+    keep_scikit_learn_out()
     collect_rarely()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     for number in (signal.SIGINT, signal.SIGTERM):

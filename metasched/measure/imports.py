@@ -6,19 +6,29 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+_hidden: set[str] = set()
 
-class _AllButTorch(PathFinder):
+
+class _AllButHidden(PathFinder):
     @classmethod
     def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return None if fullname == "torch" else super().find_spec(fullname, path, target)
+        return None if fullname in _hidden else super().find_spec(fullname, path, target)
+
+
+def _hide(package: str) -> None:
+    """It must look absent: SciPy, which XGBoost imports, fails on a None in `sys.modules`."""
+    _hidden.add(package)
+    sys.meta_path[:] = [_AllButHidden if finder is PathFinder else finder for finder in sys.meta_path]
 
 
 def keep_torch_out() -> None:
-    """TVM imports PyTorch wherever it is installed, which takes seconds, and tuning never needs it.
+    """TVM imports PyTorch wherever it is installed, which takes seconds, and tuning never needs it."""
+    _hide("torch")
 
-    It must look absent: SciPy, which XGBoost may import, fails on a None in `sys.modules`.
-    """
-    sys.meta_path[:] = [_AllButTorch if finder is PathFinder else finder for finder in sys.meta_path]
+
+def keep_scikit_learn_out() -> None:
+    """So does XGBoost with scikit-learn. Not for workers, where a user's own space may want it."""
+    _hide("sklearn")
 
 
 def collect_rarely() -> None:
