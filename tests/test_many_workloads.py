@@ -3,58 +3,79 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 from planted import Planted
 from processes import run, run_json
 
 import metasched
-from metasched import Database, Matmul
+from metasched import Database, Matmul, TuningError
 from metasched.records import Measurement, Status
 from metasched.tuning import scheduler
 
 
 class ScriptedJob:
-    """Stores trials whose times follow a script, and takes one second a turn on the test's clock."""
+    """Stores trials whose times follow a script. On the test's clock, 8 trials take a second."""
 
-    def __init__(self, database, target, workload, seconds_at, clock):
+    def __init__(self, database, target, workload, milliseconds_at, clock):
         self.bench = SimpleNamespace(database=database, workload=workload, target=target)
-        self.seconds_at, self.clock = seconds_at, clock
+        self.milliseconds_at, self.clock = milliseconds_at, clock
         self.trials, self.search, self.stopped_by = 0, None, "trials"
 
     def advance(self, trials, deadline):
-        self.trials, self.search = trials, SimpleNamespace(baseline=None)
-        self.clock.now += 1
-        outcome, bench = Measurement(Status.OK, self.seconds_at(trials)), self.bench
-        bench.database.add_trial(
-            bench.workload, bench.target, "s", {"n": trials}, outcome, trace="", strategy=""
-        )
+        while self.trials < trials and (self.clock.now < deadline or not self.trials):
+            self.trials, self.search = self.trials + 8, SimpleNamespace(baseline=None)
+            self.clock.now += 1
+            outcome, bench = Measurement(Status.OK, self.milliseconds_at(self.trials) / 1000), self.bench
+            bench.database.add_trial(
+                bench.workload, bench.target, "s", {"n": self.trials}, outcome, trace="", strategy=""
+            )
+
+    def finish(self):
+        self.clock.now += 0.5 + self.milliseconds_at(self.trials) / 10
+        return self.trials
 
 
 def shared_out(cpu, monkeypatch, scripts, deadline):
+    """Each job's outcome, and the time when the last ended."""
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(scheduler, "monotonic", lambda: clock.now)
     with Database(":memory:") as database:
         jobs = {
-            ScriptedJob(database, cpu, Matmul(8, 8, 8 + index), seconds_at, clock): count
-            for index, (count, seconds_at) in enumerate(scripts)
+            ScriptedJob(database, cpu, Matmul(8, 8, 8 + index), milliseconds_at, clock): count
+            for index, (count, milliseconds_at) in enumerate(scripts)
         }
-        scheduler.share_budget(jobs, 10**6, deadline)
-    return [job.trials for job in jobs], clock.now
+        outcomes = scheduler.share_budget(jobs, 10**6, deadline)
+    return [outcomes.get(job) for job in jobs], clock.now
 
 
 def test_trials_go_where_the_total_can_fall_most(cpu, monkeypatch):
     flat, slow, improving = (lambda _: 1.0), (lambda _: 6.0), (lambda trials: 1.2 * math.exp(-trials / 200))
-    (light, frequent, heavy, promising), spent = shared_out(
+    (light, frequent, heavy, promising), _ = shared_out(
         cpu, monkeypatch, [(1, flat), (6, flat), (1, slow), (1, improving)], 60
     )
     assert 0 < light < promising
     assert light < min(frequent, heavy)
-    assert abs(frequent - heavy) <= 8
-    assert spent == 40  # the rest is kept for four races
+    assert abs(frequent - heavy) <= 24
+
+
+@pytest.mark.parametrize("milliseconds", [[1] * 12, [1, 1, 1, 90], [90]])
+def test_the_races_fit_the_time_and_what_they_leave_is_used(cpu, monkeypatch, milliseconds):
+    trials, end = shared_out(cpu, monkeypatch, [(1, lambda _, each=each: each) for each in milliseconds], 60)
+    assert all(trials)
+    assert 58 - max(milliseconds) / 20 < end <= 60.2
 
 
 def test_with_too_little_time_the_heaviest_come_first(cpu, monkeypatch):
-    trials, _ = shared_out(cpu, monkeypatch, [(count, lambda _: 1.0) for count in (1, 50, 2, 90)], 4)
-    assert trials == [0, 8, 0, 8]
+    trials, _ = shared_out(cpu, monkeypatch, [(count, lambda _: 10.0) for count in (1, 50, 2, 90)], 4)
+    assert trials == [None, 8, None, 8]
+
+
+def test_a_workload_that_cannot_be_set_up_leaves_the_time_to_the_others(cpu, monkeypatch):
+    def out_of_memory(_):
+        raise TuningError("cannot set up")
+
+    (failure, trials), _ = shared_out(cpu, monkeypatch, [(9, out_of_memory), (1, lambda _: 1.0)], 20)
+    assert (str(failure), trials >= 8 * 16) == ("cannot set up", True)
 
 
 def test_a_file_is_merged_tuned_and_summed(target, db, tmp_path):

@@ -1,6 +1,7 @@
 """`metasched tune`."""
 
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,7 @@ from metasched.cli.workloads import rows_from, with_passes
 from metasched.errors import InputError, TuningError
 from metasched.hardware import resolve_target
 from metasched.shape_files import count_workloads
-from metasched.tuning.options import SearchOptions
+from metasched.tuning.options import LEAST_SECONDS, SearchOptions
 
 
 def tune(
@@ -56,6 +57,7 @@ def tune(
     json: opt.Json = False,
 ) -> None:
     """Search for the fastest kernel for each shape. The same command resumes an interrupted run."""
+    started = monotonic()
     rows = rows_from(
         shapes or (),
         file,
@@ -107,6 +109,8 @@ def tune(
         with show_progress(
             title, trials if time else budget.trials, name_workloads=len(counts) > 1
         ) as progress:
+            if time:  # it counts from the start of the command
+                settings["time"] = max(budget.seconds - (monotonic() - started), LEAST_SECONDS)
             outcome = tuner.tune_many(counts, progress=progress, **settings)
     print_outcome(outcome, as_table=file is not None, beside_json=json)
     if json:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from metasched.errors import DatabaseError, MetaschedError, summary
 from metasched.target import Target
+from metasched.tuning.options import LEAST_SECONDS
 from metasched.workload import Matmul, Workload
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ _POLL_SECONDS = 0.25
 _WATCH_SECONDS, _TURNS_OF_GRACE = 0.1, 10
 # Trials can come faster than a follower's requests.
 _RECENT_TRIALS = 16
-_LEAST_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class JobProcess:
             Matmul.from_description(each["workload"]): each["count"] for each in settings.pop("workloads")
         }
         if "time" in settings:
-            settings["time"] = max(settings["time"] - task.seconds_spent, _LEAST_SECONDS)
+            settings["time"] = max(settings["time"] - task.seconds_spent, LEAST_SECONDS)
         options = {"timeout": settings.pop("timeout", None), **task.tuner_options}
         with self._open(task.location) as database:
             try:

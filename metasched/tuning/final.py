@@ -12,6 +12,8 @@ from metasched.measure.runner_pool import Task
 from metasched.records import LibrarySearch, Race, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import algorithm_calls, default_calls, is_ragged, padded
+from metasched.target import Target
+from metasched.tuning.options import race_seconds
 from metasched.tuning.workbench import Workbench
 from metasched.version import tool_versions
 from metasched.workload import Matmul
@@ -20,8 +22,16 @@ from metasched.workload import Matmul
 # the final.
 _IN_HEAT = {"cpu": 10, "cuda": 32}
 _CLOSE = {"cpu": 1.5, "cuda": 1.08}
+# A race's time beyond its rounds: seconds to set up, and calls of a kernel to check and rank the contenders.
+_OVERHEAD = {"cpu": (1.5, 150), "cuda": (1.0, 4000)}
 
 log = logging.getLogger("metasched")
+
+
+def expected_race_seconds(target: Target, kernel_seconds: float) -> float:
+    """On the generous side, so that a time budget is kept."""
+    seconds, calls = _OVERHEAD[target.kind]
+    return seconds + 2 * race_seconds(target.kind) + calls * kernel_seconds
 
 
 def run_final(bench: Workbench) -> None:

@@ -19,6 +19,7 @@ DEFAULT_TRIALS = 64
 # The default first. They are listed here so that checking one loads no TVM.
 STRATEGY_NAMES = ("replay-trace", "evolutionary")
 MAX_THREADS = 256
+LEAST_SECONDS = 0.001  # for a budget that is already spent
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_SECONDS = 7 * 24 * 3600
 

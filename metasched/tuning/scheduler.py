@@ -2,37 +2,52 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
+from metasched.errors import TuningError
+from metasched.tuning.final import expected_race_seconds
 from metasched.tuning.job import Job
+from metasched.tuning.results import TuneResult
 
 _TRIALS_A_TURN = {"cpu": 8, "cuda": 16}
-# Kept back for each workload's race, until the budget is spent.
-_RACE_SECONDS = {"cpu": 5.0, "cuda": 2.0}
 # Operations that a device does in the time that it reads a byte; only the first turns' order depends on it.
 _BALANCE = {"cpu": 10, "cuda": 200}
 
+Outcome = TuneResult | TuningError
 
-@dataclass
+
+@dataclass(eq=False)
 class _Standing:
     job: Job
     count: int
-    trials: int
+    trials: int = field(init=False)
+    best: float | None = field(init=False)
     recent_gain: float = 0.1  # the fraction that a turn took off its time, smoothed
-    open: bool = True
+
+    def __post_init__(self) -> None:
+        self._look_up()
+
+    def _look_up(self) -> None:
+        bench = self.job.bench
+        fastest = bench.database.fastest_trials(bench.workload, bench.target, 1)
+        self.trials, self.best = self.job.trials, fastest[0].seconds if fastest else None
+
+    def take_turn(self, trials: int, deadline: float) -> None:
+        before = self.best
+        self.job.advance(trials, deadline)
+        self._look_up()
+        if before and self.best:
+            self.recent_gain = (self.recent_gain + 2 * (1 - self.best / before)) / 3
 
     @property
-    def best(self) -> float | None:
-        bench = self.job.bench
-        return next(
-            (each.seconds for each in bench.database.fastest_trials(bench.workload, bench.target, 1)), None
-        )
+    def race_seconds(self) -> float:
+        return expected_race_seconds(self.job.bench.target, self.best or 0.0)
 
     def priority(self) -> tuple[bool, float]:
         """Those with no kernel come first, by weight. Then, the time that a turn may take off the total."""
-        workload, search = self.job.bench.workload, self.job.search
-        if (best := self.best) is None:
+        workload, search, best = self.job.bench.workload, self.job.search, self.best
+        if best is None:
             work = max(workload.flops, _BALANCE[self.job.bench.target.kind] * workload.bytes_moved)
             return self.trials < 64, self.count * work * (self.trials < 64)
         # A vendor library that is ahead proves that there is more to find.
@@ -40,22 +55,49 @@ class _Standing:
         return False, self.count * best * (self.recent_gain + (0.5 + 8 * behind) / self.trials)
 
 
-def share_budget(jobs: Mapping[Job, int], trials: int, deadline: float) -> None:
-    """Gives turns of a few trials, each where the sum of count x time is likely to fall most."""
-    standings = [_Standing(job, count, job.trials) for job, count in jobs.items()]
-    priorities = {id(each): each.priority() for each in standings}
-    start = monotonic()
-    while waiting := [each for each in standings if each.open and each.trials < trials]:
-        chosen = max(waiting, key=lambda each: priorities[id(each)])
-        kind, before = chosen.job.bench.target.kind, chosen.best
-        races = _RACE_SECONDS[kind] * sum(each.job.search is not None or each is chosen for each in standings)
-        end = deadline - min(races, (deadline - start) / 2) if math.isfinite(deadline) else deadline
-        if monotonic() >= end and any(each.trials for each in standings):
+def share_budget(jobs: Mapping[Job, int], trials: int, deadline: float) -> dict[Job, Outcome]:
+    """Searches and races, one job after another if there is no deadline.
+
+    With one, each turn of a few trials goes where the sum of count x time is likely to fall most. When only
+    the races' time is left, the job with the least to gain runs its race, and what that did not need goes to
+    the others. A job that the time did not reach has no outcome.
+    """
+    if math.isinf(deadline):
+        return {job: _conclude(job, trials) for job in jobs}
+    most_for_races = (deadline - monotonic()) / 2
+    outcomes = {job: _conclude(job) for job in jobs if job.trials >= trials}
+    waiting = [_Standing(job, count) for job, count in jobs.items() if job not in outcomes]
+    while waiting:
+        chosen = max(waiting, key=_Standing.priority)
+        races = sum(each.race_seconds for each in waiting if each.job.search or each is chosen)
+        end, begun = deadline - min(races, most_for_races), [each for each in waiting if each.trials]
+        if monotonic() < end or not (begun or outcomes):
+            # The last job needs no turns, once its kernels' time tells how long its race will be.
+            turn = (
+                trials if chosen.best and len(waiting) == 1 else _TRIALS_A_TURN[chosen.job.bench.target.kind]
+            )
+            try:
+                chosen.take_turn(min(trials, chosen.trials + turn), end)
+            except TuningError as error:
+                outcomes[chosen.job] = error
+                waiting.remove(chosen)
+                continue
+            if chosen.trials < trials and chosen.job.stopped_by in ("trials", "time"):
+                continue
+        elif begun:
+            chosen = min(begun, key=_Standing.priority)
+            chosen.job.stopped_by = "time"
+        else:
             break
-        chosen.job.advance(min(trials, chosen.trials + _TRIALS_A_TURN[kind]), end)
-        chosen.trials, chosen.open = chosen.job.trials, chosen.job.stopped_by == "trials"
-        if before and (after := chosen.best):
-            chosen.recent_gain = (chosen.recent_gain + 2 * (1 - after / before)) / 3
-        priorities[id(chosen)] = chosen.priority()
-    for each in waiting:
-        each.job.stopped_by = "time"
+        outcomes[chosen.job] = _conclude(chosen.job)
+        waiting.remove(chosen)
+    return outcomes
+
+
+def _conclude(job: Job, trials: int = 0) -> Outcome:
+    """Its race, after searching up to `trials`. One workload's failure must not cost the others."""
+    try:
+        job.advance(trials, math.inf)
+        return job.finish()
+    except TuningError as error:
+        return error

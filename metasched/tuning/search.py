@@ -78,7 +78,9 @@ class Search:
             chosen = candidates[first : first + group]
             builds = [bench.build(candidate.space.name, candidate.decisions) for candidate in chosen]
             try:
-                if not overlap:
+                if overlap:
+                    bench.prepare()
+                else:
                     wait(builds)
                 self._time_baseline()
                 results += self._screen(chosen, builds, strategy)

@@ -1,6 +1,5 @@
 """Tuning as users start it."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -9,7 +8,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from metasched.database.store import Database, Location, opened
-from metasched.errors import TuningError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.target import Target
@@ -113,18 +111,10 @@ class Tuner:
         ):
             counts[as_workload(workload)] += whole_number("count", count)
         jobs = {self._job(workload, options, progress): count for workload, count in counts.items()}
-        shared = math.isfinite(options.seconds)
-        if shared:
-            share_budget(jobs, options.trials, start + options.seconds)
-        results, failures = {}, {}
-        for job in jobs:
-            try:
-                if not shared:
-                    job.advance(options.trials, math.inf)
-                if job.trials:
-                    results[job.bench.workload] = job.finish()
-            except TuningError as error:
-                failures[job.bench.workload] = str(error)
+        outcomes = share_budget(jobs, options.trials, start + options.seconds)
+        ended = {job.bench.workload: outcomes[job] for job in jobs if job in outcomes}
+        results = {workload: each for workload, each in ended.items() if isinstance(each, TuneResult)}
+        failures = {workload: str(each) for workload, each in ended.items() if workload not in results}
         return ManyResults(dict(counts), results, failures, monotonic() - start)
 
 

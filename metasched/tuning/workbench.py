@@ -31,6 +31,10 @@ class Workbench:
     def build(self, space: str, decisions: Decisions) -> Future[Artifact]:
         return self.builders.submit(self.workload, self.target, self.own_spaces.get(space, space), decisions)
 
+    def prepare(self) -> None:
+        """Sets up operands and references ahead of the first kernel."""
+        self.runners.submit(methodcaller("prepare", self.workload)).result()
+
     def screen(self, source: Artifact | VendorCall) -> Future[Measurement]:
         return self.runners.submit(methodcaller("screen", self.workload, source))
 
