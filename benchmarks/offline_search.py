@@ -133,7 +133,11 @@ def replay(picture=None):
         }
         least = min(filter(None, times.values()))
         close = sum(seconds <= CLOSE * least for seconds in times.values() if seconds)
-        needed = (f"{name} {statistics.median(map(trials_needed, found)):g}" for name, found in runs.items())
+        needed = (
+            f"{name} {statistics.median(map(trials_needed, found)):g} "
+            f"({statistics.median(curve[15] for curve in found) - 1:.1%} behind after 16)"
+            for name, found in runs.items()
+        )
         print(
             f"{context.workload}: {close} of {len(times)} kernels are close; {', '.join(needed)}", flush=True
         )

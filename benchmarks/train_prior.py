@@ -2,7 +2,7 @@
 
     python benchmarks/train_prior.py [DATABASE]
 
-With a database, its Hopper trials first replace that file.
+With a database, its Hopper trials first replace that file. benchmarks/collect_trials.py adds to it.
 """
 
 import gzip

@@ -22,7 +22,17 @@ Features = Mapping[str, float]
 _WORST_RATIO = 4.0
 # One thread, so that a seed gives the same model everywhere, and no thread spins while a CPU kernel is timed.
 _SETTINGS = {"nthread": 1, "base_score": 0.0, "max_bin": 64, "colsample_bynode": 0.6, "seed": 0}
-_PRIOR = {"max_depth": 5, "eta": 0.06, "min_child_weight": 3, "lambda": 3}, 250
+_PRIOR = (
+    {
+        "grow_policy": "lossguide",
+        "max_depth": 0,
+        "max_leaves": 40,
+        "eta": 0.15,
+        "min_child_weight": 3,
+        "lambda": 3,
+    },
+    400,
+)
 _CORRECTION = {"max_depth": 4, "eta": 0.2, "min_child_weight": 1.5, "lambda": 3}, 30
 _OTHER_WORKLOADS = 0.3  # their trials' weight beside this one's
 
