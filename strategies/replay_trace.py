@@ -69,8 +69,7 @@ class Sampler:
                 for design in designs
                 for decisions in design.sketch.all_decisions()
             }
-        # Threads that shared a module would contend for its reference counts.
-        self._modules = [private_copy(context.module) for _ in range(context.threads)]
+        self._modules: list[Any] = []
 
     def settle(self) -> None:
         """Takes note of the last batch's rejections. Until then, asking again gives the same batch."""
@@ -83,6 +82,9 @@ class Sampler:
             return None
         slots = [_Slot(random.Random(f"{self.context.seed}/{number}")) for number in numbers]
         drawn: list[Candidate | None] = [None] * len(slots)
+        # Threads that shared a module would contend for its reference counts.
+        while len(self._modules) < max(1, min(self.context.threads, len(slots))):
+            self._modules.append(private_copy(self.context.module))
         unclaimed, stop = iter(range(len(slots))), threading.Event()
 
         def work(module: Any) -> None:

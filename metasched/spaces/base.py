@@ -1,5 +1,6 @@
 """What a design space is, and how its choices become a trace."""
 
+import inspect
 import itertools
 import json
 import math
@@ -22,6 +23,8 @@ from metasched.workload import Function, Matmul, Workload
 _ANNOTATION_PREFIX = "metasched."
 # Stands for the size of a design space whose kernels cannot be listed.
 UNCOUNTED = 1 << 20
+# Checking their arguments' types would take a third of the time in which a workload's spaces are traced.
+_annotate, _sample = map(inspect.unwrap, (s_tir.Schedule.annotate, s_tir.Schedule.sample_categorical))
 
 
 def module_of(workload: Any) -> Any:
@@ -164,12 +167,12 @@ def _trace_sketch(space: Space, sketch: Sketch, workload: Matmul, target: Target
     for name, weights in sketch.choices.items():
         total = sum(weights.values())
         probabilities = [weight / total for weight in weights.values()]
-        values[name] = sch.sample_categorical(list(weights), probabilities, decision=0)
+        values[name] = _sample(sch, list(weights), probabilities, decision=0)
     space.schedule(sch, workload, target, values)
     # Last: once only the root has been copied, TVM takes the loops below for its own and edits them in place.
     root = sch.get_sblock("root")
     for name, value in values.items():
-        sch.annotate(root, _ANNOTATION_PREFIX + name, value)
+        _annotate(sch, root, _ANNOTATION_PREFIX + name, value)
     return sch.trace
 
 
