@@ -62,7 +62,7 @@ def test_trials_go_where_the_total_can_fall_most(cpu, monkeypatch):
 def test_the_races_fit_the_time_and_what_they_leave_is_used(cpu, monkeypatch, milliseconds):
     trials, end = shared_out(cpu, monkeypatch, [(1, lambda _, each=each: each) for each in milliseconds], 60)
     assert all(trials)
-    assert 58 - max(milliseconds) / 20 < end <= 60.2
+    assert 56 - max(milliseconds) / 20 < end <= 60
 
 
 def test_with_too_little_time_the_heaviest_come_first(cpu, monkeypatch):
@@ -75,7 +75,7 @@ def test_a_workload_that_cannot_be_set_up_leaves_the_time_to_the_others(cpu, mon
         raise TuningError("cannot set up")
 
     (failure, trials), _ = shared_out(cpu, monkeypatch, [(9, out_of_memory), (1, lambda _: 1.0)], 20)
-    assert (str(failure), trials >= 8 * 16) == ("cannot set up", True)
+    assert (str(failure), trials >= 8 * 15) == ("cannot set up", True)
 
 
 def test_a_file_is_merged_tuned_and_summed(target, db, tmp_path):

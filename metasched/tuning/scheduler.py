@@ -11,6 +11,8 @@ from metasched.tuning.job import Job
 from metasched.tuning.results import TuneResult
 
 _TRIALS_A_TURN = {"cpu": 8, "cuda": 16}
+# A turn ends only after its batch's first kernel is built, and a command has yet to exit.
+_OVERRUN_SECONDS = 1.5
 # Operations that a device does in the time that it reads a byte; only the first turns' order depends on it.
 _BALANCE = {"cpu": 10, "cuda": 200}
 
@@ -70,7 +72,10 @@ def share_budget(jobs: Mapping[Job, int], trials: int, deadline: float) -> dict[
     while waiting:
         chosen = max(waiting, key=_Standing.priority)
         races = sum(each.race_seconds for each in waiting if each.job.search or each is chosen)
-        end, begun = deadline - min(races, most_for_races), [each for each in waiting if each.trials]
+        end, begun = (
+            deadline - min(races + _OVERRUN_SECONDS, most_for_races),
+            [each for each in waiting if each.trials],
+        )
         if monotonic() < end or not (begun or outcomes):
             # The last job needs no turns, once its kernels' time tells how long its race will be.
             turn = (
