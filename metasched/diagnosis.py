@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from metasched.compiler.nvrtc import nvrtc_version
-from metasched.database.connection import database_url, sqlite_file
+from metasched.database.locations import database_url, sqlite_file
 from metasched.database.store import Database, Location
 from metasched.errors import MetaschedError, summary
 from metasched.hardware import host_cpu, local_gpu

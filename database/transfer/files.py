@@ -4,15 +4,14 @@ import codecs
 import gzip
 import io
 import os
-import secrets
-import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from metasched.errors import InputError, MetaschedError
+from metasched.whole_files import written_whole
 
 MAX_LINE_CHARACTERS = 64 << 20
 _SQLITE_MAGIC, _GZIP_MAGIC = b"SQLite format 3\0", b"\x1f\x8b"
@@ -96,12 +95,16 @@ def new_file(path: Path, overwrite: bool) -> Iterator[IO[str]]:
         with ExitStack() as files:
             if path.is_dir():
                 raise InputError(f"{path} is a folder; name a file in it")
+            if path.is_file():
+                _check_replaceable(path, overwrite)
             is_pipe = path.exists() and not path.is_file()  # such as /dev/stdout, which cannot be replaced
-            binary = files.enter_context(path.open("wb") if is_pipe else _atomic(path, overwrite))
+            binary = files.enter_context(path.open("wb") if is_pipe else written_whole(path, overwrite))
             text = files.enter_context(_text_over(binary, compress=path.suffix.lower() == ".gz"))
             yield text
     except BrokenPipeError:
         raise
+    except FileExistsError:
+        raise InputError(f"{path} exists; choose another name, or pass --force to replace it") from None
     except OSError as error:
         bad_path = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
         raise (InputError if bad_path else MetaschedError)(
@@ -120,31 +123,9 @@ def _text_over(binary: IO[bytes], compress: bool) -> Iterator[IO[str]]:
             text.detach()  # flushes, and leaves the file open
 
 
-@contextmanager
-def _atomic(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
-    real = Path(os.path.realpath(path))
-    refusal = InputError(f"{path} exists; choose another name, or pass --force to replace it")
-    if real.exists():
-        with real.open("rb") as old:
-            if old.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC:
-                raise InputError(f"{path} is a database, which an export never replaces; choose another name")
-        if not overwrite:
-            raise refusal
-    partial = real.with_name(f".metasched-{secrets.token_hex(6)}.partial")
-    try:
-        with partial.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(real, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if not overwrite:
-            # Unlike a rename, a link fails if the name was taken meanwhile. Some file systems have none.
-            with suppress(OSError):
-                os.link(partial, real)
-                return
-            if real.exists():
-                raise refusal
-        partial.replace(real)
-    finally:
-        partial.unlink(missing_ok=True)
+def _check_replaceable(path: Path, overwrite: bool) -> None:
+    with path.open("rb") as old:
+        if old.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC:
+            raise InputError(f"{path} is a database, which an export never replaces; choose another name")
+    if not overwrite:
+        raise FileExistsError(path)

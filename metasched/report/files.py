@@ -1,10 +1,9 @@
 """Writes a report without harm to what is there."""
 
-import os
-import secrets
 from pathlib import Path
 
 from metasched.errors import InputError
+from metasched.whole_files import written_whole
 
 _SIGNATURE = b'<meta name="generator" content="metasched'
 
@@ -27,16 +26,9 @@ def _replaceable(path: Path) -> bool:
 
 
 def write_page(path: Path, page: str) -> None:
-    """Renamed into place, so that a failure leaves the earlier report whole."""
-    destination = Path(os.path.realpath(path))
-    partial = destination.with_name(f".report-{secrets.token_hex(4)}.partial")
+    """A failure leaves the earlier report whole."""
     try:
-        try:
-            partial.write_text(page, encoding="utf-8")
-            if destination.exists():
-                partial.chmod(destination.stat().st_mode)
-            partial.replace(destination)
-        finally:
-            partial.unlink(missing_ok=True)
+        with written_whole(path) as file:
+            file.write(page.encode())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another name with -o") from None
