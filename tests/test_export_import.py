@@ -2,57 +2,22 @@
 
 import csv
 import gzip
-import io
 import json
-import os
-import subprocess
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
-import tir_functions
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import COMMAND, run, run_json
-from stock_tuning import tune_tir
-from stored import CPU, H100, H200, WORKLOAD, add, race
+from stored import FORMULA, H100, SEARCH, WORKLOAD, add, exported, fill, race, take
 
-from metasched import Database, InputError, Matmul, Status
+from metasched import Database, InputError, Status
 from metasched.database import Exported, Imported
-from metasched.records import LibrarySearch, Measurement, Role, VendorCall
-from metasched.workload.function import Function, Parameter, Use
+from metasched.records import Measurement
 
 pytest_plugins = ["postgres"]
 
-FUNCTION = Function("scale", (Parameter("x", "float32", (8,), Use.IN_PLACE),), 8, "0.1", "long IR " * 5000)
-SEARCH = LibrarySearch(VendorCall("cuBLASLt #3", Role.SEARCHED, {"algorithm": 3}), 8)
-FORMULA = '=HYPERLINK("x"), "é"\nsecond line \u2028 \x1b[31m'
 FUZZING = settings(max_examples=100, derandomize=True, database=None, deadline=None)
-
-
-def fill(database):
-    lucky, steady, _ = add(database, 1, 1e-6), add(database, 2, 2.0), add(database, 3, None)
-    race(database, [(lucky, 0.5), (steady, 0.6)], vendor=0.7)
-    race(database, [(lucky, 4.0), (steady, 3.0)], vendor=1.5)
-    add(database, 4, 0.1, H200, verified=False)
-    for number in (1, 2):
-        add(database, number, 1.0 * number, CPU, FUNCTION)
-    failure = Measurement(Status.CRASH, error=FORMULA)
-    fused = Matmul(3, 5, 7, batch=2, epilogue="scale(2,1)+relu", lda=9)
-    database.add_trial(fused, CPU, "@space", {"a": -1}, failure, trace="[1]", strategy=" -2+3")
-    database.add_library_search(WORKLOAD, H100, "13.1", SEARCH)
-    database.add_library_search(WORKLOAD, H100, "13.0", LibrarySearch(None, 0))
-    return database
-
-
-def exported(database, **options):
-    database.export_records(text := io.StringIO(newline=""), **options)
-    return text.getvalue()
-
-
-def take(database, text, **options):
-    return database.import_records(io.BytesIO(text.encode() if isinstance(text, str) else text), **options)
 
 
 @pytest.fixture
@@ -366,62 +331,3 @@ def test_memory_does_not_grow_with_the_records(text, tmp_path, monkeypatch):
                 tracemalloc.stop()
 
     assert peak(600) < 1.5 * peak(60)
-
-
-def test_the_commands(db, tmp_path):
-    with Database(db) as database:
-        text = exported(fill(database))
-    assert run("db", "export", "-", "--db", db).stdout == text
-    _, *rows = run("db", "list", "--db", db).stdout.splitlines()
-    assert [" unverified " in row for row in rows] == [number == 3 for number in range(7)]
-    assert r"\nsecond line \u2028 \x1b[31m" in rows[-1]
-
-    copy = tmp_path / "copy.db"
-    done = run("db", "import", "-", "--db", copy, "--json", input=text + "{\n")
-    assert (done.returncode, json.loads(done.stdout)[0]["imported"]) == (2, 11)
-    assert done.stderr.startswith("line 13: it is not JSON")
-    assert run_json("db", "prune", "64x64x64", "--keep", 1, "--db", copy) == [
-        {"kept": 2, "trials": 2, "races": 1}
-    ]
-
-    with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [*COMMAND, "db", "export", "-", "--db", db], stdout=full, stderr=subprocess.PIPE
-        )
-    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
-    assert b"No space left" in done.stderr
-    done = run("db", "import", "missing.jsonl", "--db", tmp_path / "new.db")
-    assert (done.returncode, (tmp_path / "new.db").exists()) == (2, False)
-
-
-def test_pruning_asks_first_on_a_terminal(db):
-    with Database(db) as database:
-        fill(database)
-    for answer, left in ((b"n\n", 7), (b"y\n", 4)):
-        keyboard, terminal = os.openpty()
-        os.write(keyboard, answer)
-        command = [*COMMAND, "db", "prune", "--keep", "1", "--db", db]
-        subprocess.run(command, stdin=terminal, stdout=terminal, stderr=terminal, timeout=300)
-        os.close(terminal)
-        shown = b""
-        with suppress(OSError), open(keyboard, "rb", buffering=0) as screen:
-            while part := screen.read(4096):
-                shown += part
-        assert b"Delete 3 trials and 1 race, leaving 4?" in shown
-        with Database(db) as database:
-            assert len(database.trials()) == left
-
-
-def test_the_command_takes_a_meta_schedule_folder(tmp_path, db, scratch):
-    (folder := tmp_path / "work_dir").mkdir()
-    tune_tir(tir_functions.embedding, folder, "json", 1)
-    (done,) = run_json("db", "import", folder, "--db", db)
-    assert (done["imported"], done["unverified"]) == (1, 1)
-    with (records := folder / "database_tuning_record.json").open("a") as file:
-        file.write("[0,\n")
-    again = run("db", "import", records, "--target", "cpu", "--db", db)
-    assert again.returncode == 2
-    assert "1 already stored" in again.stderr and "line 2: it is cut short" in again.stderr
-    with Database(db) as database:
-        assert take(scratch, exported(database)) == Imported(trials=1, unverified=1)
-        assert scratch.trials() == database.trials()
