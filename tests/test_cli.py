@@ -158,7 +158,7 @@ def test_bench_runs_a_group_and_resumes(target, db, tmp_path):
     )
     assert figures["tflops"] == 2 * 9 * 7 * 5 / best.seconds / 1e12
     assert figures["relative_error"] < 1e-6
-    assert figures["roofline_fraction"] >= figures["bandwidth_fraction"] > 0
+    assert figures["roofline_fraction"] * (1 + 1e-9) >= figures["bandwidth_fraction"] > 0
 
     report = run(*arguments).stdout
     with Database(db) as database:

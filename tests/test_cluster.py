@@ -126,7 +126,8 @@ def test_a_gpu_is_held_by_one_runner_at_a_time(cluster, cpu):
 
 
 ENDLESS_DRIVER = """
-import sys, threading, metasched
+import signal, sys, threading, metasched
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 address, marker = sys.argv[1:]
 with metasched.Tuner("2 threads", ":memory:", ray=address) as tuner:
     tuner._site.runners.submit(lambda _: (open(marker, "w"), threading.Event().wait())).result()

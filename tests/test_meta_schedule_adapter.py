@@ -54,7 +54,9 @@ def test_tune_tir_stores_unverified_records_and_evolves_from_them(db, tmp_path, 
     )
 
     trials = adapter.database.trials(as_workload(function), cpu)
-    assert [(each.verdict, each.space) for each in trials] == [("unverified", "rules")] * 4
+    assert [each.verdict for each in trials] == ["unverified"] * 4
+    # Later ones are mutants of whichever ran fastest, and may lie outside the rules' space.
+    assert [each.space for each in trials[:2]] == ["rules"] * 2
     assert adapter.database.best(as_workload(function), cpu) is None
     with pytest.raises(NotTunedError):
         metasched.load(function, cpu, db)
