@@ -11,7 +11,8 @@ from metasched.functions.guarded import Guarded
 from metasched.functions.inputs import CASES, Inputs
 from metasched.functions.reference import Expected, Reference, distance
 from metasched.measure.cases import Case, Verdict
-from metasched.measure.cpu_rig import CpuRig, _CpuTimer
+from metasched.measure.cpu_rig import CpuRig
+from metasched.measure.cpu_timer import CpuTimer
 from metasched.measure.rig import Timer
 from metasched.runtime.artifact import GPU_ALIGNMENT
 from metasched.runtime.executable import Executable
@@ -53,7 +54,7 @@ class _Cpu:
         pass
 
     def timer(self, call: Callable[[], object], sample_seconds: float) -> Timer:
-        return _CpuTimer(call, sample_seconds, claim_cores=lambda: None)  # no BLAS competes for them
+        return CpuTimer(call, sample_seconds, claim_cores=lambda: None)  # no BLAS competes for them
 
     def close(self) -> None:
         pass

@@ -1,8 +1,6 @@
 """Checks and times kernels on the CPU."""
 
-import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from metasched.measure.cases import (
     wrong_elements,
 )
 from metasched.measure.cpu_reference import draw_values, reference
+from metasched.measure.cpu_timer import CpuTimer
 from metasched.runtime.artifact import ROWS
 from metasched.runtime.executable import Executable
 from metasched.runtime.numpy_matmul import array_at
@@ -113,10 +112,10 @@ class CpuRig:
     def check_after_timing(self) -> Verdict:
         return self._timed.judge()
 
-    def timer(self, executable: Executable, sample_seconds: float) -> "_CpuTimer":
+    def timer(self, executable: Executable, sample_seconds: float) -> CpuTimer:
         self._timed.reset()
         call = executable.bind(self._timed.addresses)
-        return _CpuTimer(call, sample_seconds, lambda: self._hand_cores_to(type(executable)))
+        return CpuTimer(call, sample_seconds, lambda: self._hand_cores_to(type(executable)))
 
     def _hand_cores_to(self, user: type) -> None:
         """TVM's and BLAS's threads spin after a call, and would take cores from the other's."""
@@ -131,31 +130,3 @@ class CpuRig:
     def close(self) -> None:
         self._fixtures.clear()
         self._shorter.clear()
-
-
-class _CpuTimer:
-    def __init__(
-        self, call: Callable[[], object], sample_seconds: float, claim_cores: Callable[[], None]
-    ) -> None:
-        self._call, self._claim_cores = call, claim_cores
-        claim_cores()
-        once = self._run(1)
-        self._calls = math.ceil(sample_seconds / (min(once, self._run(1)) if once < sample_seconds else once))
-
-    def _run(self, calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            self._call()
-        return (time.perf_counter() - start) / calls
-
-    def sample(self) -> float:
-        self._claim_cores()
-        if self._calls > 1:
-            self._run(self._calls // 4 + 1)  # wakes the threads and warms the caches
-        return self._run(self._calls)
-
-    def cold_sample(self) -> None:
-        return None
-
-    def close(self) -> None:
-        del self._call
