@@ -1,5 +1,6 @@
 """Finds the devices of this machine, and turns a target's name into one of them."""
 
+import logging
 import math
 import os
 import platform
@@ -31,8 +32,6 @@ def resolve_target(target: str | Target, allow_absent: bool = False) -> Target:
             return local_gpu(0)
         except TargetError as error:
             if os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") is None:
-                import logging
-
                 logging.getLogger("metasched").warning("using the CPU, because %s", error)
             return host_cpu()
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from metasched.errors import InputError
 from metasched.functions.executable import load_function
 from metasched.functions.tensors import Tensors
 from metasched.records import Record
+from metasched.runtime.arrays import check_reachable
 from metasched.runtime.artifact import WORKSPACE, Artifact
 from metasched.target import Target
 from metasched.workload import Function
@@ -37,7 +38,8 @@ class FunctionKernel:
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         parameters, given = self.workload.parameters, self._by_parameter(arguments, out)
         arrays = (each for p, each in zip(parameters, given, strict=True) if p.use is not Use.SCALAR)
-        tensors = self._tensors(next((each for each in arrays if each is not None), np.empty(0)))
+        tensors = Tensors(next((each for each in arrays if each is not None), np.empty(0)))
+        check_reachable(tensors.arrays, self.target)
         for place, parameter in enumerate(parameters):
             if parameter.use is Use.SCALAR:
                 given[place] = tensors.filled(parameter, _number(parameter, given[place]))
@@ -72,14 +74,6 @@ class FunctionKernel:
             )
         sources = {False: iter(arguments), True: iter(results)}
         return [next(sources[each.use is Use.OUTPUT]) for each in parameters]
-
-    def _tensors(self, example: Any) -> Tensors:
-        tensors, target = Tensors(example), self.target
-        if (gpu := tensors.arrays.gpu) is not None and (target.kind, target.index) != ("cuda", gpu):
-            raise InputError(f"the operands are on cuda:{gpu}; load the kernel with that target")
-        if gpu is None and target.kind == "cuda" and not isinstance(example, np.ndarray):
-            raise InputError(f"the tensors are on the CPU, and this kernel runs on cuda:{target.index}")
-        return tensors
 
     def _check_indices(self, tensors: Tensors, given: list[Any]) -> None:
         for place, limit in self._index_limits.items():
@@ -122,20 +116,13 @@ class FunctionKernel:
             self._executable.bind(addresses, tensors.arrays.stream())()
 
     def _run_on_host_arrays(self, host: dict[str, int]) -> None:
-        from cuda.bindings import driver
-
-        from metasched.runtime.cuda_driver import DeviceMemory, call
+        from metasched.runtime.host_arrays import run_on_host_arrays
 
         parameters = dict(zip(self._slots, self.workload.parameters, strict=True))
-        with closing(DeviceMemory()) as memory:
-            device = {slot: memory.allocate(each.byte_count) for slot, each in parameters.items()}
-            device[WORKSPACE] = memory.allocate(self._executable.workspace_bytes)
-            for slot, each in parameters.items():
-                call(driver.cuMemcpyHtoD, device[slot], host[slot], each.byte_count)
-            self._executable.bind(device)()
-            for slot, each in parameters.items():
-                if each.written:
-                    call(driver.cuMemcpyDtoH, host[slot], device[slot], each.byte_count)
+        sizes = {slot: each.byte_count for slot, each in parameters.items()}
+        run_on_host_arrays(
+            self._executable, host, sizes, [slot for slot in sizes if parameters[slot].written]
+        )
 
 
 def _number(parameter: Parameter, value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from metasched.errors import InputError
+from metasched.target import Target
 from metasched.workload import Operand
 
 
@@ -29,6 +30,14 @@ def arrays_like(array: Any) -> Arrays:
     if torch is not None and isinstance(array, torch.Tensor):
         return TorchArrays(torch, array.device)
     raise InputError(f"a kernel takes NumPy arrays or torch tensors, not {type(array).__name__}")
+
+
+def check_reachable(arrays: Arrays, target: Target) -> None:
+    """NumPy arrays can go to any device, and tensors must be there."""
+    if arrays.gpu is not None and (target.kind, target.index) != ("cuda", arrays.gpu):
+        raise InputError(f"the operands are on cuda:{arrays.gpu}; load the kernel with that target")
+    if arrays.gpu is None and target.kind == "cuda" and not isinstance(arrays, NumpyArrays):
+        raise InputError(f"the tensors are on the CPU, and this kernel runs on cuda:{target.index}")
 
 
 def _wrong_dtype(name: str, found: Any, operand: Operand) -> InputError:

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from metasched.errors import InputError
 from metasched.records import Record
-from metasched.runtime.arrays import Arrays, arrays_like
+from metasched.runtime.arrays import Arrays, arrays_like, check_reachable
 from metasched.runtime.artifact import ROWS, WORKSPACE
 from metasched.runtime.executable import Executable
 from metasched.runtime.fitting import fits, usable_input, usable_output
@@ -47,10 +46,7 @@ class Kernel:
 
     def __call__(self, a: Any, b: Any, out: Any = None, **operands: Any) -> Any:
         arrays = arrays_like(a)
-        if arrays.gpu is not None and (self.target.kind, self.target.index) != ("cuda", arrays.gpu):
-            raise InputError(f"the operands are on cuda:{arrays.gpu}; load the kernel with that target")
-        if arrays.gpu is None and self.target.kind == "cuda" and not isinstance(a, np.ndarray):
-            raise InputError(f"the tensors are on the CPU, and this kernel runs on cuda:{self.target.index}")
+        check_reachable(arrays, self.target)
         if out is None and self.workload.accumulate:
             raise InputError("this kernel adds to its output; pass that as out=")
 
@@ -107,17 +103,9 @@ class Kernel:
             self.bound(tuple(addresses), arrays.stream(), *addresses.values())()
 
     def _run_on_host_arrays(self, workload: Matmul, host: Mapping[str, int]) -> None:
-        from cuda.bindings import driver
+        from metasched.runtime.host_arrays import run_on_host_arrays
 
-        from metasched.runtime.cuda_driver import DeviceMemory, call
-
-        operands, c = workload.operands, workload.operands["c"]
-        with closing(DeviceMemory()) as memory:
-            device = {name: memory.allocate(operand.span_bytes) for name, operand in operands.items()}
-            device[WORKSPACE] = memory.allocate(self.executable.workspace_bytes)
-            for name, operand in operands.items():
-                # What lies between the rows of C comes back with them, so it must go there first.
-                if name != "c" or self.workload.accumulate or c.span_bytes != c.data_bytes:
-                    call(driver.cuMemcpyHtoD, device[name], host[name], operand.span_bytes)
-            self.executable.bind(device | {ROWS: workload.m})()
-            call(driver.cuMemcpyDtoH, host["c"], device["c"], c.span_bytes)
+        sizes, c = {name: each.span_bytes for name, each in workload.operands.items()}, workload.operands["c"]
+        # What lies between the rows of C comes back with them, so it must go there first.
+        unread = [] if workload.accumulate or c.span_bytes != c.data_bytes else ["c"]
+        run_on_host_arrays(self.executable, host, sizes, written=["c"], unread=unread)

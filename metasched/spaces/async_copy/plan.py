@@ -38,9 +38,7 @@ class Plan:
     unroll: int = 0  # multiply-add: elements of K in one pass of the inner loop
     by_column: int = 0  # multiply-add: a lane's columns are the outer loop
     serpentine: int = 0  # multiply-add: every other inner loop runs backwards
-    transpose: int = (
-        0  # multiply-add: inputs that run along K are copied, so that a lane holds one k at a time
-    )
+    transpose: int = 0  # multiply-add: inputs along K are copied, so that a lane holds one k at a time
 
     @property
     def threads(self) -> int:

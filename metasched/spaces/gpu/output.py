@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from metasched.integers import ceil_div
 from metasched.spaces.gpu.emit import Expr, Thread, all_of, ptx, strided, when
 from metasched.spaces.gpu.shared_tile import ROW_BYTES
 from metasched.spaces.gpu.tile_order import Origin
@@ -117,7 +118,7 @@ class Output:
         height, width = (columns, rows) if self.swap else (rows, columns)  # as C is stored
         for operand in self.workload.epilogue_operands:
             per_line = ROW_BYTES // operand.dtype.size
-            lines = -(-min(width, operand.columns) // per_line)
+            lines = ceil_div(min(width, operand.columns), per_line)
             with strided("line", worker, min(height, operand.rows) * lines, workers) as line:
                 m, n = line // lines, line % lines * per_line
                 row, column = origin.row + (n if self.swap else m), origin.column + (m if self.swap else n)

@@ -1,4 +1,4 @@
-"""A rough time for a Hopper kernel. It ranks kernels for sampling, and nothing else.
+"""A rough time for a Hopper kernel. It weights the sampling, and the cost model starts from it.
 
 Times are cycles and rates are bytes a cycle. The constants are rounded from a fit to trials on an H200.
 """
