@@ -1,9 +1,11 @@
 """Evolution under a cost model: many kernels are bred and ranked for each one that is measured."""
 
 import random
+import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
@@ -47,7 +49,8 @@ class Evolutionary(WindowedStrategy):
         return type(self)(self.population, self.generations, self.exploration, self.patience)
 
     def start(self, context: TuneContext) -> None:
-        from metasched.strategies.cost_model import CostModel, shipped_prior  # XGBoost is slow to import
+        with _torch_unblocked():
+            from metasched.strategies.cost_model import CostModel, shipped_prior  # XGBoost is slow to import
 
         if context.workload is None or context.target is None:
             raise InputError("an evolutionary search needs a context with a workload and a target")
@@ -126,6 +129,19 @@ class Evolutionary(WindowedStrategy):
             if self._model.knows(space.name) and not space.reject(workload, self._target, decisions):
                 rows[genome] = kernel_features(workload, self._target, space, decisions)
         return dict(zip(rows, self._model.predict(list(rows.values())).tolist(), strict=True)) if rows else {}
+
+
+@contextmanager
+def _torch_unblocked() -> Iterator[None]:
+    """Programs keep TVM from importing it with a None in `sys.modules`, on which XGBoost's imports fail."""
+    modules: dict[str, Any] = sys.modules
+    if blocked := modules.get("torch", ...) is None:
+        del modules["torch"]
+    try:
+        yield
+    finally:
+        if blocked:
+            modules.setdefault("torch", None)
 
 
 def _spread_out(scores: dict[Genome, float]) -> list[Genome]:

@@ -14,7 +14,7 @@ def kernel_features(workload: Matmul, target: Target, space: Space, decisions: D
     return _cached_features(workload, target, space, tuple(decisions.items()))
 
 
-@functools.lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 13)  # holds a history and a few generations, in about 20 MiB
 def _cached_features(
     workload: Matmul, target: Target, space: Space, decisions: tuple[tuple[str, int], ...]
 ) -> dict[str, float]:

@@ -134,3 +134,4 @@ def test_a_runner_killed_between_entry_and_race_costs_nothing(cpu):
 def test_all_gpus(gpu, db):
     result = metasched.tune(Matmul(256, 256, 256, dtype="f16"), gpu, trials=12, db=db, all_gpus=True)
     assert (result.trials, result.best.provisional, result.baseline.name) == (12, False, "cuBLAS")
+    assert result.best.strategy == ("evolutionary" if gpu.arch == "sm_90a" else "replay-trace")

@@ -6,8 +6,10 @@ import statistics
 from dataclasses import replace
 
 import pytest
+import tir_functions
+from planted import Planted
 
-from metasched import InputError, LifecycleError, Matmul, Status
+from metasched import Database, InputError, LifecycleError, Matmul, Status
 from metasched.records import Measurement
 from metasched.spaces import SPACES
 from metasched.spaces.base import read_decisions
@@ -16,6 +18,10 @@ from metasched.strategies.cost_model import CostModel, shipped_prior
 from metasched.strategies.features import kernel_features
 from metasched.strategies.genomes import Breeder
 from metasched.target import generic_gpu
+from metasched.tuning.history import history as history_of
+from metasched.tuning.options import SearchOptions
+from metasched.tuning.workbench import Workbench
+from metasched.workload import as_workload
 
 HOPPER = generic_gpu("sm_90a")
 WORKLOAD = Matmul(3072, 3072, 2048, dtype="bf16", layout="nt")
@@ -141,3 +147,33 @@ def test_the_shipped_prior_knows_every_feature_of_a_hopper_kernel(context):
     )
     assert row.keys() <= set(prior.names)
     assert math.isfinite(CostModel(HOPPER, prior).predict([row])[0])
+
+
+def test_it_is_the_default_where_it_has_a_prior_and_then_fills_a_count_of_trials(cpu):
+    def chosen(target, builders=1, workload=WORKLOAD, **options):
+        strategy, batch = SearchOptions.checked(**options).strategy_for(workload, target, builders)
+        return strategy.name, getattr(strategy, "patience", None), batch
+
+    assert chosen(HOPPER, trials=500) == chosen(HOPPER, strategy="auto") == ("evolutionary", None, 16)
+    assert (
+        chosen(HOPPER, time="3m") == chosen(HOPPER, 40, strategy="evolutionary") == ("evolutionary", 96, 16)
+    )
+    assert chosen(HOPPER, 40) == chosen(HOPPER, trials_per_iter=40) == ("evolutionary", None, 40)
+    assert {
+        chosen(cpu),
+        chosen(generic_gpu("sm_80")),
+        chosen(HOPPER, strategy="replay-trace"),
+        chosen(HOPPER, spaces=[Planted()]),
+        chosen(HOPPER, workload=as_workload(tir_functions.matmul())),
+    } == {("replay-trace", None, 64)}
+
+
+def test_stored_decisions_that_this_release_does_not_know_teach_nothing(context):
+    (candidate,) = search(ReplayTrace(), context, 1)
+    with Database(":memory:") as database:
+        for decisions in (candidate.decisions, {**candidate.decisions, "later": 1}, {"swap": 0}):
+            timed = Measurement(Status.OK, 1e-5)
+            database.add_trial(WORKLOAD, HOPPER, "hopper", decisions, timed, trace="", strategy="test")
+        learnt = history_of(Workbench(WORKLOAD, HOPPER, database, None, None, {}))
+    assert [each.decisions for each in learnt] == [candidate.decisions]
+    assert len(search(Evolutionary(), replace(context, history=learnt), 4)) == 4

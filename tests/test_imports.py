@@ -22,3 +22,16 @@ def test_the_command_line_spares_xgboost_scikit_learn(tmp_path):
     command = "-m metasched sample 64x64x64 --target cpu --strategy evolutionary -n 1"
     done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_program_that_blocks_pytorch_can_search_by_evolution(tmp_path):
+    (tmp_path / "sklearn.py").write_text("import scipy.stats  # as the real one does\nraise ImportError")
+    script = """
+import sys
+sys.modules["torch"] = None
+import metasched
+assert metasched.sample(metasched.Matmul(8, 8, 8), "cpu", 1, strategy="evolutionary")
+assert sys.modules["torch"] is None
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

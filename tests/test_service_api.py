@@ -91,7 +91,7 @@ def test_bad_queries(server, path, status, words):
 def test_equal_requests_share_a_job_however_they_are_spelt(server):
     first = post(server, workloads=[SHAPE, SHAPE], target="cuda", timeout=60)
     spelt = SHAPE | {"m": 8.0, "dtype": "fp32", "layout": "NN", "count": 2}
-    second = post(server, workloads=[spelt], trials=64, strategy="Replay_Trace", timeout="1m")
+    second = post(server, workloads=[spelt], trials=64, strategy=" Auto", timeout="1m")
     assert (first.status, first.json["state"], first.json["shared"]) == (202, "queued", False)
     assert (second.json["id"], second.json["shared"]) == (first.json["id"], True)
     assert server.ask("GET", first.headers["Location"]).json["id"] == first.json["id"]

@@ -73,6 +73,7 @@ def test_tuning_on_a_server_prints_what_local_tuning_does(serve, db, capsys):
     with pytest.raises(TuningError, match="use a smaller shape"):
         server.client.tune(Matmul(400_000, 400_000, 400_000))
     assert [job["state"] for job in server.client.jobs()] == ["failed", "done", "done"]
+    assert server.client.job(1)["request"]["strategy"] == "replay-trace"  # as `auto` means on a CPU
 
 
 def test_a_table_with_a_failure_and_a_resumed_job_s_time(serve, db, cpu, capsys):
@@ -191,3 +192,9 @@ def test_a_job_outlives_kill_9_of_ray_s_workers(db, monkeypatch):
             assert ended["device"]["cores"] == 1  # the node's, whatever the server has
             processes = server.descendants()
         assert processes and not survivors(processes)
+
+
+@pytest.mark.gpu
+def test_a_job_on_a_gpu(serve, db, gpu):
+    (result,) = serve(db, "--target", "cuda").client.tune(Matmul(256, 256, 256, dtype="f16"), trials=4)
+    assert (result["target"], result["trials"], result["baseline"]["name"]) == (str(gpu), 4, "cuBLAS")

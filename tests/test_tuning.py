@@ -32,8 +32,8 @@ def test_tunes_resumes_and_loads(target, db):
             reported.append(progress.trial.id)
 
     with metasched.Tuner(target, db) as tuner:
-        first = tuner.tune(SMALL, trials=5, trials_per_iter=2, progress=note)
-        more = tuner.tune(SMALL, trials=7, progress=note)
+        first = tuner.tune(SMALL, "replay-trace", trials=5, trials_per_iter=2, progress=note)
+        more = tuner.tune(SMALL, "replay-trace", trials=7, progress=note)
         again = tuner.tune(SMALL, trials=7, progress=note)
         (summary,) = tuner.database.stats()
         stored = tuner.database.trials()

@@ -40,7 +40,9 @@ Tokens = Annotated[str | None, _option("For a config.json: the values of M, as i
 SkipBadRows = Annotated[bool, _option("Name bad rows, and go on without them.", _WORKLOAD, "--skip-bad-rows")]
 
 Target = Annotated[str, _option("auto, cpu, cuda or cuda:N.", _SEARCH)]
-Strategy = Annotated[str | None, _option("replay-trace or evolutionary.", _SEARCH)]
+Strategy = Annotated[
+    str | None, _option("replay-trace, evolutionary, or auto (the default): evolutionary on Hopper.", _SEARCH)
+]
 Trials = Annotated[int | None, _option("For each workload, stored ones included. 64 unless --time.", _SEARCH)]
 TrialsPerIter = Annotated[int | None, _option("Candidates in a batch.", _SEARCH)]
 Time = Annotated[str | None, _option("Search time, such as 60s or 3m, for all the shapes together.", _SEARCH)]

@@ -11,7 +11,7 @@ from metasched.errors import BuildError
 from metasched.hardware import resolve_target, usable_cpus
 from metasched.records import Decisions
 from metasched.target import Target
-from metasched.tuning.options import strategy_name
+from metasched.tuning.options import REPLAY_TRACE, strategy_name
 from metasched.workload import Matmul
 
 
@@ -27,7 +27,7 @@ def sample(
     target: Annotated[
         str, typer.Option(help="auto, cpu, cuda, or an architecture such as cuda:sm_90a.")
     ] = "auto",
-    strategy: opt.Strategy = None,
+    strategy: Annotated[str | None, typer.Option(help="replay-trace (the default) or evolutionary.")] = None,
     count: Annotated[int, typer.Option("--count", "--trials", "-n", min=1, help="Candidates to draw.")] = 8,
     threads: opt.Threads = None,
     seed: opt.Seed = 0,
@@ -39,7 +39,7 @@ def sample(
     """Print the candidates that a strategy would try, without running them."""
     given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "epilogue": epilogue}
     workload = workload_from(shape, **given, precision=precision, accumulate=accumulate)
-    strategy, device = strategy_name(strategy), resolve_target(target, allow_absent=True)
+    strategy, device = strategy_name(strategy or REPLAY_TRACE), resolve_target(target, allow_absent=True)
 
     import metasched
 

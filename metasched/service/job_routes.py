@@ -13,8 +13,9 @@ from metasched.database.job_records import JobRecord, State
 from metasched.service.models import Device, Job, JobRequest, Problem, SubmittedJob
 from metasched.service.paging import Paged
 from metasched.service.settings import Limits
-from metasched.service.stations import known_target
+from metasched.service.stations import answers_to, known_target
 from metasched.service.watch import JobWatch
+from metasched.tuning.options import AUTO, REPLAY_TRACE, evolution_wins
 
 _LONGEST_WAIT_SECONDS = 60
 _CANCEL_SECONDS = 5
@@ -31,8 +32,12 @@ def job_routes(queue: JobQueue, watch: JobWatch, limits: Limits, submitted: Call
     @router.post("/jobs", status_code=202, responses={429: {"model": Problem, "description": "Queue full"}})
     def submit_job(request: JobRequest, response: Response) -> SubmittedJob:
         """Queues a job, or returns the unfinished job of an equal request."""
-        work = request.normalised(limits)
-        job, shared = queue.submit(known_target(request.target, queue.devices()), work, limits.queue)
+        work, devices = request.normalised(limits), queue.devices()
+        target = known_target(request.target, devices)
+        guided = any(evolution_wins(each.target) for each in devices if answers_to(each, target))
+        if work["strategy"] == AUTO and not guided:
+            work["strategy"] = REPLAY_TRACE  # so that it equals a request that says so
+        job, shared = queue.submit(target, work, limits.queue)
         submitted()
         response.headers["Location"] = f"/v1/jobs/{job.id}"
         return SubmittedJob.of(job, shared=shared)

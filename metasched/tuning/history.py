@@ -5,6 +5,8 @@ import math
 from metasched.spaces import SPACES
 from metasched.spaces.rules import Recorded
 from metasched.strategies import Observation
+from metasched.strategies.features import kernel_features
+from metasched.target import Target
 from metasched.tuning.workbench import Workbench
 
 # A cost model learns from this many of the most similar workloads, which bounds its time to train.
@@ -16,12 +18,22 @@ def history(bench: Workbench) -> list[Observation]:
     del spaces[Recorded.name]  # its decisions are a packed trace
     distance, stored = bench.workload.distance, bench.database.workloads(bench.target)
     related = sorted((each for each in stored if math.isfinite(distance(each))), key=distance)
-    return [
-        Observation(workload, spaces[record.space], record.decisions, record.seconds)
+    observations = (
+        Observation(workload, space, {**space.defaults, **record.decisions}, record.seconds)
         for workload in related[:_WORKLOADS_TO_LEARN_FROM]
         for record in bench.database.trials(
             workload, bench.target, limit=None if workload == bench.workload else _TRIALS_OF_ANOTHER
         )
         # A time from elsewhere may be of another device or another method.
-        if record.space in spaces and record.verdict != "unverified"
-    ]
+        if (space := spaces.get(record.space)) and record.verdict != "unverified"
+    )
+    return [each for each in observations if _understood(each, bench.target)]
+
+
+def _understood(trial: Observation, target: Target) -> bool:
+    """A later release, or an earlier form of a user's space, may have stored other decisions."""
+    try:
+        kernel_features(trial.workload, target, trial.space, trial.decisions)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return False
+    return True

@@ -10,7 +10,7 @@ from metasched.errors import TuningError
 from metasched.records import Role
 from metasched.tuning.confirmation import confirm_fastest
 from metasched.tuning.final import run_final
-from metasched.tuning.options import SearchOptions, choose_strategy
+from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import Progress, StopReason, TuneResult
 from metasched.tuning.workbench import Workbench
 
@@ -50,11 +50,9 @@ class Job:
                 bench.workload, bench.target, options.spaces, options.threads, options.seed
             )
             self.search = Search(bench, self._report)
-        strategy = choose_strategy(options.strategy)
+        strategy, batch = options.strategy_for(bench.workload, bench.target, bench.builders.size)
         strategy.initialize(replace(self._context, history=history(bench) if strategy.learns else ()))
-        self.stopped_by = self.search.run(
-            strategy, trials, options.trials_per_iter or strategy.trials_per_iter, deadline
-        )
+        self.stopped_by = self.search.run(strategy, trials, batch, deadline)
         self.elapsed += monotonic() - start
 
     def finish(self, race_again: bool = False) -> TuneResult:

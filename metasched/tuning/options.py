@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING
 from metasched.errors import InputError
 from metasched.hardware import usable_cpus
 from metasched.integers import whole_number
+from metasched.target import Target
+from metasched.workload import Matmul, Workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
     from metasched.strategies import SearchStrategy
 
 DEFAULT_TRIALS = 64
-# The default first. They are listed here so that checking one loads no TVM.
-STRATEGY_NAMES = ("replay-trace", "evolutionary")
+AUTO, REPLAY_TRACE = "auto", "replay-trace"
+# They are listed here so that checking one loads no TVM.
+STRATEGY_NAMES = (REPLAY_TRACE, "evolutionary")
 MAX_THREADS = 256
 LEAST_SECONDS = 0.001  # for a budget that is already spent
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
@@ -48,20 +51,19 @@ def race_seconds(kind: str) -> float:
 
 
 def strategy_name(strategy: object) -> str:
-    name = STRATEGY_NAMES[0] if strategy is None else str(strategy).strip().lower().replace("_", "-")
-    if name not in STRATEGY_NAMES:
-        raise InputError(f"unknown strategy {strategy!r}; use {' or '.join(STRATEGY_NAMES)}")
+    name = AUTO if strategy is None else str(strategy).strip().lower().replace("_", "-")
+    if name not in (AUTO, *STRATEGY_NAMES):
+        raise InputError(f"unknown strategy {strategy!r}; use {AUTO}, {' or '.join(STRATEGY_NAMES)}")
     return name
+
+
+def evolution_wins(target: Target) -> bool:
+    """Where it has a prior. Without one it finds no faster kernels, and takes longer."""
+    return target.arch == "sm_90a"
 
 
 def sampling_threads(threads: int | None) -> int:
     return min(usable_cpus(), 8) if threads is None else whole_number("threads", threads, most=MAX_THREADS)
-
-
-def choose_strategy(strategy: "str | SearchStrategy | None") -> "SearchStrategy":
-    from metasched.strategies import STRATEGIES, SearchStrategy
-
-    return strategy.clone() if isinstance(strategy, SearchStrategy) else STRATEGIES[strategy_name(strategy)]()
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,21 @@ class SearchOptions:
         from metasched.spaces import SPACES
 
         return {space.name: space for space in self.spaces if space.name not in SPACES}
+
+    def strategy_for(
+        self, workload: Workload, target: Target, builders: int = 1
+    ) -> "tuple[SearchStrategy, int]":
+        """A new strategy, and the candidates in each of its batches."""
+        from metasched.strategies import STRATEGIES, Evolutionary, SearchStrategy
+
+        if isinstance(self.strategy, SearchStrategy):
+            strategy = self.strategy.clone()
+        elif (name := strategy_name(self.strategy)) != AUTO:
+            strategy = STRATEGIES[name]()
+        elif evolution_wins(target) and isinstance(workload, Matmul) and not self.own_spaces:
+            # Whoever names no strategy and no time gets every trial asked for, and keeps every builder busy.
+            guided = Evolutionary() if math.isfinite(self.seconds) else Evolutionary(patience=None)
+            return guided, self.trials_per_iter or max(guided.trials_per_iter, builders)
+        else:
+            strategy = STRATEGIES[REPLAY_TRACE]()
+        return strategy, self.trials_per_iter or strategy.trials_per_iter

@@ -8,8 +8,9 @@ from metasched.integers import whole_number
 from metasched.spaces import Space
 from metasched.strategies import Candidate, SearchStrategy, TuneContext
 from metasched.target import Target
-from metasched.tuning.options import choose_strategy, sampling_threads
+from metasched.tuning.options import REPLAY_TRACE, SearchOptions
 from metasched.tuning.preflight import check_tvm
+from metasched.workload import as_workload
 
 
 def sample(
@@ -22,14 +23,18 @@ def sample(
     threads: int | None = None,
     spaces: Iterable[str | Space] | None = None,
 ) -> list[Candidate]:
-    """The first `count` that `tune` would try on an empty database. `target` may be `cuda:sm_90a`.
+    """A strategy's first batch on an empty database, by default ReplayTrace's.
 
-    `workload` is a `Matmul` or a PrimFunc.
+    `workload` is a `Matmul` or a PrimFunc, and `target` may be an architecture such as `cuda:sm_90a`.
     """
     count = whole_number("count", count, most=100_000)
     check_tvm()
-    searcher, device = choose_strategy(strategy), resolve_target(target, allow_absent=True)
-    searcher.initialize(TuneContext.create(workload, device, spaces, sampling_threads(threads), seed))
+    options = SearchOptions.checked(
+        REPLAY_TRACE if strategy is None else strategy, seed=seed, threads=threads, spaces=spaces
+    )
+    device = resolve_target(target, allow_absent=True)
+    searcher, _ = options.strategy_for(as_workload(workload), device)
+    searcher.initialize(TuneContext.create(workload, device, options.spaces, options.threads, options.seed))
     searcher.pre_tuning(count, count)
     candidates = searcher.generate_measure_candidates()
     searcher.post_tuning()
