@@ -41,7 +41,6 @@ def cluster(started):
     return started
 
 
-@pytest.mark.slow
 def test_two_drivers_never_share_a_device_and_nothing_compiles_beside_a_kernel(cluster, tmp_path):
     command = [sys.executable, witness.__file__, cluster.address, tmp_path, "second", "--db=x://u:secret@h"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as second:

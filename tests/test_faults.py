@@ -200,7 +200,6 @@ def test_a_full_or_read_only_cache_is_harmless_and_a_full_disk_is_no_kernels_fau
     assert [record.status for record in stored_trials(db)] == [Status.OK] * 2
 
 
-@pytest.mark.slow
 def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
     """benchmarks/memory.py runs 2,000 trials."""
     sizes = runpy.run_path(Path(__file__).parent.parent / "benchmarks" / "memory.py")["private_mebibytes"]

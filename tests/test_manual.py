@@ -14,14 +14,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-WITH_SNIPPETS = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in ("service", "tvm", "dispatch")))
-    for page in PAGES
-    if re.search("```(python|sh)", page.read_text())
-]
+WITH_SNIPPETS = [page for page in PAGES if re.search("```(python|sh)", page.read_text())]
 
 
-@pytest.mark.parametrize("page", WITH_SNIPPETS)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_snippets(page, tmp_path):
     text, db = page.read_text(), str(tmp_path / "tuning.db")
     if "import torch" in text:

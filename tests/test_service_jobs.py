@@ -173,7 +173,6 @@ def test_a_frozen_server_s_job_stops_and_another_server_finishes_it(serve, db):
     assert_whole(other, ended, earlier)
 
 
-@pytest.mark.slow
 def test_a_job_outlives_kill_9_of_ray_s_workers(db, monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
