@@ -14,6 +14,8 @@ def find_gpu():
 
 
 def pytest_collection_modifyitems(items):
+    # These mostly wait for leases, and would leave the cores idle if they came last.
+    items.sort(key=lambda item: item.path.name != "test_service_jobs.py")
     if find_gpu() is None:
         for item in items:
             if item.get_closest_marker("gpu"):
