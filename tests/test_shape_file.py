@@ -214,3 +214,12 @@ def test_ranges_of_m(read):
     expected = [ShapeRow(Matmul(64, 8, 4, dtype="f16", layout="nt", min_m=2))]
     for content in (b"2..64x8x4", b"m,n,k\n2..64,8,4", b'{"min_m": 2, "m": 64, "n": 8, "k": 4}'):
         assert read(content) == expected
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", '"#WERT!"', "#NV", "#####"])
+@pytest.mark.parametrize("header", ["m,n,k\n", "1x1x1\n"])
+def test_a_spreadsheets_error_is_no_comment(cell, header, read):
+    comments = "#####,,\n# why?, 2 more\n#8,8,8\n"
+    assert read(f"{header}{comments}4,5,6\n".encode())[-1].workload.m == 4
+    with pytest.raises(InputError, match="line 2: m "):
+        read(f"{header}{cell},2,3\n4,5,6\n".encode())

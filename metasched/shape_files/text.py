@@ -13,6 +13,9 @@ MAX_FILE_BYTES, MAX_ROWS = 16 << 20, 50_000
 _LONGEST_LINE = 100_000
 DELIMITERS = ",;\t|"
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+# A row may start with a spreadsheet's #DIV/0!, #NAME?, #N/A or #####, and must not vanish as a comment.
+_ERROR_CELL = rf'(?:[^\s{DELIMITERS}]*[!?]|N/?[ADV]|#+)[" ]*[{DELIMITERS}].*[0-9]'
+_COMMENT = re.compile(rf'[ \t"]*#(?!{_ERROR_CELL})')
 
 Line = tuple[int, str]  # its number and its text
 _Row = TypeVar("_Row")
@@ -63,5 +66,5 @@ def content_lines(text: str) -> list[Line]:
     return [
         (number, line)
         for number, line in at_most_max_rows(_all_lines(text))
-        if line.strip(f' \xa0"\x1a{DELIMITERS}') and not line.lstrip(' \t"').startswith("#")
+        if line.strip(f' \xa0"\x1a{DELIMITERS}') and not _COMMENT.match(line)
     ]
