@@ -32,8 +32,8 @@ def sample(
     options = SearchOptions.checked(
         REPLAY_TRACE if strategy is None else strategy, seed=seed, threads=threads, spaces=spaces
     )
-    device = resolve_target(target, allow_absent=True)
-    searcher, _ = options.strategy_for(as_workload(workload), device)
+    device, workload = resolve_target(target, allow_absent=True), as_workload(workload)
+    searcher, _ = options.strategy_for(workload, device)
     searcher.initialize(TuneContext.create(workload, device, options.spaces, options.threads, options.seed))
     searcher.pre_tuning(count, count)
     candidates = searcher.generate_measure_candidates()

@@ -35,7 +35,7 @@ class _Standing:
         fastest = bench.database.fastest_trials(bench.workload, bench.target, 1)
         self.trials, self.best = self.job.trials, fastest[0].seconds if fastest else None
 
-    def take_turn(self, trials: int, deadline: float) -> None:
+    def advance(self, trials: int, deadline: float) -> None:
         before = self.best
         self.job.advance(trials, deadline)
         self._look_up()
@@ -72,31 +72,32 @@ def share_budget(jobs: Mapping[Job, int], trials: int, deadline: float) -> dict[
     while waiting:
         chosen = max(waiting, key=_Standing.priority)
         races = sum(each.race_seconds for each in waiting if each.job.search or each is chosen)
-        end, begun = (
-            deadline - min(races + _OVERRUN_SECONDS, most_for_races),
-            [each for each in waiting if each.trials],
-        )
+        end = deadline - min(races + _OVERRUN_SECONDS, most_for_races)
+        begun = [each for each in waiting if each.trials]
         if monotonic() < end or not (begun or outcomes):
-            # The last job needs no turns, once its kernels' time tells how long its race will be.
-            turn = (
-                trials if chosen.best and len(waiting) == 1 else _TRIALS_A_TURN[chosen.job.bench.target.kind]
-            )
-            try:
-                chosen.take_turn(min(trials, chosen.trials + turn), end)
-            except TuningError as error:
-                outcomes[chosen.job] = error
-                waiting.remove(chosen)
-                continue
-            if chosen.trials < trials and chosen.job.stopped_by in ("trials", "time"):
-                continue
+            outcome = _take_turn(chosen, trials, end, alone=len(waiting) == 1)
         elif begun:
             chosen = min(begun, key=_Standing.priority)
             chosen.job.stopped_by = "time"
+            outcome = _conclude(chosen.job)
         else:
             break
-        outcomes[chosen.job] = _conclude(chosen.job)
-        waiting.remove(chosen)
+        if outcome is not None:
+            outcomes[chosen.job] = outcome
+            waiting.remove(chosen)
     return outcomes
+
+
+def _take_turn(standing: _Standing, trials: int, deadline: float, alone: bool) -> Outcome | None:
+    """None while the job could use another."""
+    job = standing.job
+    # The last job needs no turns, once its kernels' time tells how long its race will be.
+    turn = trials if alone and standing.best else _TRIALS_A_TURN[job.bench.target.kind]
+    try:
+        standing.advance(min(trials, standing.trials + turn), deadline)
+    except TuningError as error:
+        return error
+    return None if standing.trials < trials and job.stopped_by in ("trials", "time") else _conclude(job)
 
 
 def _conclude(job: Job, trials: int = 0) -> Outcome:
