@@ -24,12 +24,6 @@ def run_json(*arguments, **options):
     return json.loads(done.stdout)
 
 
-def start(*arguments):
-    return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
-
-
 def _states():
     """(pid, parent) of every process that is not a zombie."""
     for stat in Path("/proc").glob("[0-9]*/stat"):

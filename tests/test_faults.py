@@ -90,6 +90,8 @@ def test_ctrl_c(phase, db, scratch, tmp_path):
     kept = stored_trials(db)
     assert set(reported_ids(log.read_text())) <= {record.id for record in kept}
     assert {record.status for record in kept} == {Status.OK}
+    with Database(db) as database:
+        assert [best.provisional for best in database.best_records()] == [True]
 
 
 def test_twenty_kills_lose_nothing_and_leave_nothing(db, scratch, tmp_path):

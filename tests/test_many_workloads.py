@@ -31,13 +31,14 @@ class ScriptedJob:
             )
 
     def finish(self):
+        self.clock.note_race()
         self.clock.now += 0.5 + self.milliseconds_at(self.trials) / 10
         return self.trials
 
 
-def shared_out(cpu, monkeypatch, scripts, deadline):
-    """Each job's outcome, and the time when the last ended."""
-    clock = SimpleNamespace(now=0.0)
+def shared_out(cpu, monkeypatch, scripts, deadline, at_race=lambda _: None):
+    """Each job's outcome, and the time when the last ended. `at_race` is told every job's trials."""
+    clock = SimpleNamespace(now=0.0, note_race=lambda: at_race([job.trials for job in jobs]))
     monkeypatch.setattr(scheduler, "monotonic", lambda: clock.now)
     with Database(":memory:") as database:
         jobs = {
@@ -50,12 +51,12 @@ def shared_out(cpu, monkeypatch, scripts, deadline):
 
 def test_trials_go_where_the_total_can_fall_most(cpu, monkeypatch):
     flat, slow, improving = (lambda _: 1.0), (lambda _: 6.0), (lambda trials: 1.2 * math.exp(-trials / 200))
-    (light, frequent, heavy, promising), _ = shared_out(
-        cpu, monkeypatch, [(1, flat), (6, flat), (1, slow), (1, improving)], 60
-    )
+    at_races = []
+    shared_out(cpu, monkeypatch, [(1, flat), (6, flat), (1, slow), (1, improving)], 60, at_races.append)
+    light, frequent, heavy, promising = at_races[0]  # later, the last to race get what the others left
     assert 0 < light < promising
     assert light < min(frequent, heavy)
-    assert abs(frequent - heavy) <= 24
+    assert abs(frequent - heavy) <= 8
 
 
 @pytest.mark.parametrize("milliseconds", [[1] * 12, [1, 1, 1, 90], [90]])

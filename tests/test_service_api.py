@@ -98,6 +98,8 @@ def test_equal_requests_share_a_job_however_they_are_spelt(server):
     other = post(server, time="1m").json
     assert other["request"]["trials"] == 100  # the limit holds without a count too
     assert [job["id"] for job in server.client.jobs("queued")] == [other["id"], first.json["id"]]
+    named = [post(server, strategy=name).json["id"] for name in ("replay-trace", "Replay_Trace")]
+    assert named[0] == named[1]
 
 
 def test_every_field_of_a_matmul_is_accepted(server):
