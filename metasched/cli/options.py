@@ -50,7 +50,7 @@ Timeout = Annotated[
     str | None, _option("Limit for one candidate's run; by default it grows with the size.", _SEARCH)
 ]
 Threads = Annotated[int | None, _option("Sampling threads.", _SEARCH)]
-Seed = Annotated[int, _option("The same seed gives the same candidates.", _SEARCH)]
+Seed = Annotated[int, _option("With replay-trace, the same seed gives the same candidates.", _SEARCH)]
 Spaces = Annotated[list[str] | None, _option("Search this space only; may be repeated.", _SEARCH, "--space")]
 
 _WHERE = "Other devices"
