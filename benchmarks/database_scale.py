@@ -25,7 +25,7 @@ from metasched.database.subjects import store_subject
 from metasched.records import Measurement, Race, RaceEntry, Role, VendorCall
 from metasched.target import generic_gpu
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from postgres import Postgres
 
 TARGET = generic_gpu("sm_90a")

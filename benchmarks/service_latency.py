@@ -16,7 +16,7 @@ from database_scale import fill
 from metasched import Database, Matmul
 from metasched.report import whole_page
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from servers import Server
 
 

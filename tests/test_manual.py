@@ -5,12 +5,11 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from folders import ROOT, SUPPORT
 from servers import Server
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -25,7 +24,7 @@ def test_snippets(page, tmp_path):
     with ExitStack() as stack:
         servers = [stack.enter_context(Server(db, "--target", "cpu")).url] if "Client(" in text else []
         done = subprocess.run(
-            [sys.executable, Path(__file__).with_name("run_page.py"), page, *servers],
+            [sys.executable, SUPPORT / "run_page.py", page, *servers],
             cwd=tmp_path,
             env=os.environ | {"METASCHED_DB": db},
             capture_output=True,

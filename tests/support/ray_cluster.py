@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from folders import ROOT, SUPPORT
 from processes import descendants_of, kill_all
 
 ENVIRONMENT = {
@@ -71,13 +72,12 @@ class Cluster:
 
     def _start(self, cpus=1, gpus=0, threads=1):
         """`threads` is part of a CPU target's identity, so it stands in for another model."""
-        here = Path(__file__).parent
-        environment = {"PYTHONPATH": f"{here.parent}:{here}", "METASCHED_CPU_THREADS": str(threads)}
+        environment = {"PYTHONPATH": f"{ROOT}:{SUPPORT}", "METASCHED_CPU_THREADS": str(threads)}
         environment["TEST_NODE"] = str(len(self.nodes))
         arguments = [self.folder, cpus, gpus, *filter(None, [self.address])]
         with open(self.folder / "nodes.log", "a") as log:
             process = subprocess.Popen(
-                [sys.executable, here / "ray_node.py", *map(str, arguments)],
+                [sys.executable, SUPPORT / "ray_node.py", *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -12,13 +12,14 @@ import time
 from pathlib import Path
 
 import pytest
+from folders import ROOT, SUPPORT
 from planted import Copies
 from processes import children_of, command_of, descendants_of, kill_all, survivors, wait_for
 
 import metasched
 from metasched import Database, Status
 
-STOPPABLE = [sys.executable, str(Path(__file__).with_name("stoppable.py"))]
+STOPPABLE = [sys.executable, str(SUPPORT / "stoppable.py")]
 TUNE = ["tune", "12x10x14", "--target", "cpu"]
 
 
@@ -204,7 +205,7 @@ def test_a_full_or_read_only_cache_is_harmless_and_a_full_disk_is_no_kernels_fau
 
 def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
     """benchmarks/memory.py runs 2,000 trials."""
-    sizes = runpy.run_path(Path(__file__).parent.parent / "benchmarks" / "memory.py")["private_mebibytes"]
+    sizes = runpy.run_path(ROOT / "benchmarks" / "memory.py")["private_mebibytes"]
     monkeypatch.setattr("metasched.tuning.site.usable_cpus", lambda: 1)
     others, seen = children_of(os.getpid()), {}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from drawing import draw_kernels
+from folders import SUPPORT
 from processes import run
 
 import metasched
@@ -41,7 +42,7 @@ def test_a_library_runs_without_the_tuner_or_the_database(target, db, tmp_path):
     Path(db).unlink()
     folder = (tmp_path / "written").rename(tmp_path / "moved")
     used = subprocess.run(
-        [sys.executable, Path(__file__).parent / "use_exported.py", folder], capture_output=True, text=True
+        [sys.executable, SUPPORT / "use_exported.py", folder], capture_output=True, text=True
     )
     assert used.returncode == 0, used.stderr
     assert used.stdout.split() == [*(each.name for each in WORKLOADS[:3]), f"{WORKLOADS[3].name}_v2"]

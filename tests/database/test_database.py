@@ -5,12 +5,12 @@ import sys
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from folders import SUPPORT
 from stored import CPU, H100, H200, WORKLOAD, add, race
 
 from metasched import Database, InputError, Matmul, Status
@@ -240,7 +240,7 @@ sys.exit(any(writer.exitcode for writer in writers))
 
 
 def test_32_processes_create_and_write_one_database_together(any_db):
-    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{WRITERS}"
+    script = f"import sys; sys.path.append({str(SUPPORT)!r})\n{WRITERS}"
     done = subprocess.run([sys.executable, "-c", script, any_db], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
     with Database(any_db) as database:

@@ -2,10 +2,10 @@
 
 import gzip
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import DATA
 from oracle import assert_computes, kernel_of
 
 from metasched import Database, Matmul, Status
@@ -29,7 +29,7 @@ BEST = {  # id: workload, space, microseconds and speed-up
 @pytest.fixture(scope="module")
 def database(tmp_path_factory):
     path = tmp_path_factory.mktemp("released") / "tuning.db"
-    path.write_bytes(gzip.decompress((Path(__file__).parent / "data/release_0.1.db.gz").read_bytes()))
+    path.write_bytes(gzip.decompress((DATA / "release_0.1.db.gz").read_bytes()))
     with Database(path) as opened:
         yield opened
 
