@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from metasched import forks  # noqa: F401  it must see every fork from now on
 from metasched.errors import (
     BuildError,
     DatabaseError,

@@ -23,7 +23,13 @@ _KEY = re.compile("[0-9a-f]{64}")
 def generator_fingerprint() -> str:
     """Changes with any of our code that shapes a kernel."""
     package, fingerprint = Path(__file__).parent.parent, hashlib.sha256()
-    for pattern in ("workload/*.py", "spaces/**/*.py", "compiler/*.py", "runtime/artifact.py"):
+    for pattern in (
+        "workload/*.py",
+        "spaces/**/*.py",
+        "compiler/*.py",
+        "runtime/artifact.py",
+        "runtime/cpu_*.[ch]",
+    ):
         for path in sorted(package.glob(pattern)):
             fingerprint.update(path.read_bytes())
     return fingerprint.hexdigest()

@@ -1,5 +1,6 @@
 """Compiles a program for this machine's CPU."""
 
+import functools
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +14,8 @@ from metasched.runtime.artifact import Artifact
 from metasched.spaces.base import Program
 from metasched.spaces.fast_math import expand_for_cpu
 from metasched.target import Target
+
+_HOST_SOURCE = Path(__file__).parent.parent / "runtime/cpu_host.c"
 
 
 def compile_for_cpu(program: Program, target: Target) -> Artifact:
@@ -32,8 +35,32 @@ def compile_for_cpu(program: Program, target: Target) -> Artifact:
         return Artifact(name, "ll", source, source.encode())  # slower to load: LLVM finishes it then
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
         library.write_to_file(f"{folder}/kernel.o")
-        command = [linker, "-shared", "-o", "kernel.so", "kernel.o", "-lm"]
-        linked = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if linked.returncode:
-            raise BuildError(f"linking failed: {linked.stderr.strip()}")
+        Path(folder, "host.o").write_bytes(_host_object(linker))
+        # Without -Bsymbolic, a TVM in the same process would lend the kernel its own functions.
+        _run(
+            linker,
+            "-shared",
+            "-Wl,-Bsymbolic",
+            "-o",
+            "kernel.so",
+            "kernel.o",
+            "host.o",
+            "-lm",
+            "-pthread",
+            cwd=folder,
+        )
         return Artifact(name, "so", source, Path(folder, "kernel.so").read_bytes())
+
+
+@functools.cache
+def _host_object(compiler: str) -> bytes:
+    """The threads and the Python entry point, which every kernel carries."""
+    with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
+        _run(compiler, "-O2", "-fPIC", "-c", "-o", "host.o", str(_HOST_SOURCE), cwd=folder)
+        return Path(folder, "host.o").read_bytes()
+
+
+def _run(*command: str, cwd: str) -> None:
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise BuildError(f"linking failed: {done.stderr.strip()}")

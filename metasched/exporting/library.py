@@ -24,7 +24,8 @@ def write_library(entries: list[Entry], folder: Path) -> None:
     source.mkdir()
     support = resources.files(__package__).joinpath(f"{'cuda' if on_gpu else 'cpu'}_support.h")
     (folder / HEADER).write_text(header(entries))
-    (source / "support.h").write_text(support.read_text())
+    abi = "" if on_gpu else resources.files("metasched.runtime").joinpath("cpu_abi.h").read_text()
+    (source / "support.h").write_text(abi + support.read_text())
     (source / "callers.c").write_text(callers(entries, HEADER))
     # TVM's symbols stay inside, where they cannot clash with a TVM in the same process.
     (source / "exports.map").write_text("{ global: matmul_*; local: *; };\n")

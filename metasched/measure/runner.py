@@ -36,8 +36,6 @@ class Runner:
         self._target = target
         self._resources = ExitStack()
         self._contenders: dict[Hashable, _Contender] = {}
-        if target.kind == "cpu":
-            import metasched.runtime.cpu  # noqa: F401  so that loading TVM is not part of a trial's time
 
     def prepare(self, workload: Matmul | Function) -> None:
         self._contenders.clear()

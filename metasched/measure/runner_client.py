@@ -14,8 +14,8 @@ from metasched.workload import Workload
 # Far below any sensible kernel, for the default time-out.
 _SLOWEST_FLOPS = {"cpu": 2e9, "cuda": 2e11}
 _LIBRARY_LOAD_SECONDS = 60
-# Idle threads spin for some milliseconds instead of 100 or more, which shortens the waits in a race.
-_ENVIRONMENT = {"TVM_THREAD_POOL_SPIN_COUNT": "20000", "OPENBLAS_THREAD_TIMEOUT": "24"}
+# OpenBLAS's idle threads then spin for some milliseconds, not 100, which shortens the waits in a race.
+_ENVIRONMENT = {"OPENBLAS_THREAD_TIMEOUT": "24"}
 
 
 class RunnerClient:

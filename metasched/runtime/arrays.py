@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from metasched.errors import InputError
+from metasched.runtime.artifact import TORCH_THREADS
 from metasched.target import Target
 from metasched.workload import Operand
 
@@ -106,4 +107,6 @@ class TorchArrays:
         destination.detach().copy_(source.detach().reshape(destination.shape))
 
     def stream(self) -> int:
-        return 0 if self.gpu is None else int(self.torch.cuda.current_stream(self.device).cuda_stream)
+        if self.gpu is None:
+            return TORCH_THREADS
+        return int(self.torch.cuda.current_stream(self.device).cuda_stream)

@@ -9,6 +9,8 @@ WORKSPACE = "workspace"
 ROWS = "m"  # a 64-bit argument of kernels for a range of M, which is bound as the addresses are
 # TMA and vector loads need 16-byte addresses.
 GPU_ALIGNMENT = 16
+# In place of a stream, for a CPU kernel: it runs on the threads of PyTorch's operators.
+TORCH_THREADS = -1
 
 
 @dataclass(frozen=True)

@@ -1,70 +1,101 @@
-"""Runs a compiled kernel on the CPU."""
+"""Runs a compiled kernel on the CPU. The other half of this is cpu_host.c, which each kernel carries."""
 
 import ctypes
 import functools
-import importlib.util
 import os
+import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from contextlib import suppress
+from ctypes import c_int32, c_int64, c_void_p
+from typing import Any
 
-import tvm_ffi
-from tvm_ffi.libinfo import load_lib_ctypes
-
-from metasched.runtime.artifact import ROWS, Artifact
+from metasched.forks import was_forked
+from metasched.runtime.artifact import ROWS, TORCH_THREADS, Artifact
 from metasched.target import Target
 
-_THREADS_SHARE_ALL_CORES = -3  # TVM's kSpecifyThreadShareAllCore
+# Takes an array or an address for each operand, then the run-time extents. Returns 0 once it has run,
+# and 1, having done nothing, if an operand is not aligned.
+NativeCall = Callable[..., int]
+
+_OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
 
 
-def _load_runtime() -> None:
-    """TVM's runtime library alone. `import tvm` loads the compiler too, which takes over a second."""
-    package = importlib.util.find_spec("tvm")
-    folders = [Path(each, "lib") for each in (package and package.submodule_search_locations) or ()]
-    load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=folders)
+class _Settings(ctypes.Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("pointers", c_int32),
+        ("threads", c_int32),
+        ("alignment", c_int64),
+        ("openmp", c_void_p * len(_OPENMP_FUNCTIONS)),
+    )
 
 
-_load_runtime()
+# The first kernel's library to be loaded. All others use its thread pool, so it is never unloaded.
+_hosts: list[ctypes.PyDLL] = []
 
 
-class _Pool(threading.local):
-    threads = 0
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, c_void_p).value
 
 
-_pool = _Pool()
+@functools.cache
+def _openmp_of_torch() -> tuple[int | None, ...]:
+    """A look-up in PyTorch's library also searches the libraries that it was linked with."""
+    with suppress(OSError, AttributeError):
+        path = os.path.join(sys.modules["torch"].__path__[0], "lib", "libtorch_cpu.so")
+        library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+        return tuple(_address(library[name]) for name in _OPENMP_FUNCTIONS)
+    return ()
 
 
-def _use_threads(count: int) -> None:
-    """TVM keeps a pool for each calling thread, by default on half the CPUs and with its own pinning."""
-    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
-    tvm_ffi.get_global_func("runtime.config_threadpool")(_THREADS_SHARE_ALL_CORES, count, cpus)
-    _pool.threads = count
+def _open_library(binary: bytes) -> ctypes.PyDLL:
+    with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        library = ctypes.PyDLL(file.name)
+    if not _hosts:
+        library.metasched_open_pool(was_forked())
+        library.metasched_function.restype = ctypes.py_object
+        _hosts.append(library)
+    c_void_p.in_dll(library, "__TVMBackendParallelLaunch").value = _address(_hosts[0].metasched_parallel)
+    return library
 
 
 class CpuExecutable:
     workspace_bytes = 0
 
-    def __init__(self, artifact: Artifact, operands: Iterable[str], target: Target) -> None:
-        self.name = artifact.name
-        self._operands = tuple(operands)
-        self._threads = target.cores
-        if artifact.format == "ll":
-            importlib.import_module("tvm")  # its LLVM finishes the kernel
-        with tempfile.NamedTemporaryFile(prefix="metasched-", suffix=f".{artifact.format}") as file:
-            file.write(artifact.binary)
-            file.flush()
-            self._module = tvm_ffi.load_module(file.name, keep_module_alive=False)
-        self._function = self._module[artifact.name]
+    def __init__(self, artifact: Artifact, parameters: Iterable[str], target: Target) -> None:
+        self.name, self._parameters, self._threads = artifact.name, tuple(parameters), target.cores
+        self._pointers = sum(name != ROWS for name in self._parameters)
+        self._library = _open_library(artifact.binary) if artifact.format == "so" else None
+        if self._library is None:
+            from metasched.runtime.cpu_jit import jit_call
+
+            self._jit_call = jit_call(artifact, self._pointers, self._threads)
+        self._calls = functools.cache(functools.partial(self.native_call, 1))
+
+    def native_call(self, alignment: int = 1, for_torch: bool = False) -> NativeCall:
+        """`for_torch` runs it on PyTorch's threads, which would otherwise spin against ours."""
+        if self._library is None:
+            return functools.partial(self._jit_call, alignment)
+        kernel = _address(self._library[f"__tvm_ffi_{self.name}"])
+        openmp = _openmp_of_torch() if for_torch else ()
+        settings = bytes(_Settings(kernel, self._pointers, self._threads, alignment, openmp))
+        call: NativeCall = _hosts[0].metasched_function(ctypes.py_object(settings))
+        return call
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
-        arguments = [addresses[n] if n == ROWS else ctypes.c_void_p(addresses[n]) for n in self._operands]
-        return functools.partial(self.call, *arguments)
+        call = self._calls(stream == TORCH_THREADS)
+        arguments = [int(addresses[name]) for name in self._parameters]
 
-    def call(self, *arguments: ctypes.c_void_p | int) -> None:
-        if _pool.threads != self._threads:
-            _use_threads(self._threads)
-        self._function(*arguments)
+        def run() -> None:
+            if call(*arguments):
+                raise MemoryError(f"the kernel {self.name} could not allocate its temporaries")
+
+        return run
 
     def close(self) -> None:
-        del self._function, self._module
+        if self._library is not None and self._library not in _hosts:
+            ctypes.CDLL(None).dlclose(c_void_p(self._library._handle))
+        self._library = None

@@ -88,7 +88,7 @@ class Kernel:
 
     def _run(self, arrays: Arrays, workload: Matmul, addresses: dict[str, int]) -> None:
         if self.target.kind == "cpu":
-            self.executable.bind(addresses)()
+            self.executable.bind(addresses, arrays.stream())()
             return
         from metasched.runtime.cuda_driver import on_gpu
 
