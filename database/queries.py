@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from metasched.blame import disqualifies, is_machine_fault
 from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
 from metasched.database.subjects import (
     DESCRIPTIONS,
@@ -22,6 +23,7 @@ from metasched.database.subjects import (
 from metasched.records import (
     Baseline,
     LibrarySearch,
+    Measurement,
     Race,
     RaceEntry,
     Record,
@@ -38,6 +40,8 @@ PAGE = 1000
 _OK = trials.c.status == Status.OK.value
 USABLE = sa.and_(_OK, trials.c.verified == sa.true(), trials.c.seconds.is_not(None))
 UNVERIFIED = sa.and_(_OK, trials.c.verified == sa.false())
+# Failed before the checks could say whether its result is right.
+FAILED_UNCHECKED = trials.c.status.not_in([Status.OK.value, Status.WRONG_RESULT.value])
 FASTEST_FIRST = trials.c.seconds, trials.c.id
 # By time, because an import gives old races new ids.
 LATEST_FIRST = races.c.created_at.desc(), races.c.id.desc()
@@ -83,6 +87,21 @@ def fastest_trials(
     return [record_of(row, subject) for row in connection.execute(query)]
 
 
+def doubtful_trials(connection: sa.Connection, subject: Subject) -> list[Record]:
+    failed = subject.owns(trials), FAILED_UNCHECKED
+    raced = sa.exists().where(race_entries.c.trial_id == trials.c.id).label("raced")
+    rows = connection.execute(sa.select(trials, raced).where(*failed).order_by(trials.c.id)).all()
+    none_works = not fastest_trials(connection, subject, 1)
+
+    def doubtful(row: Any) -> bool:
+        outcome = Measurement(Status(row.status), error=row.error)
+        if is_machine_fault(outcome) or (none_works and outcome.status is Status.TIMEOUT):
+            return True
+        return row.raced and not disqualifies(outcome)
+
+    return [record_of(row, subject) for row in rows if doubtful(row)]
+
+
 def kernel_keys(connection: sa.Connection, subject: Subject) -> set[str]:
     return set(connection.scalars(sa.select(trials.c.kernel_key).where(subject.owns(trials))).all())
 
@@ -110,8 +129,11 @@ def latest_race_id(connection: sa.Connection, subject: Subject) -> int | None:
 
 
 def latest_race(connection: sa.Connection, subject: Subject) -> Race | None:
-    if (race_id := latest_race_id(connection, subject)) is None:
-        return None
+    race_id = latest_race_id(connection, subject)
+    return None if race_id is None else race_of(connection, race_id)
+
+
+def race_of(connection: sa.Connection, race_id: int) -> Race:
     race = connection.execute(sa.select(races).where(races.c.id == race_id)).one()
     query = sa.select(race_entries).where(race_entries.c.race_id == race_id, _STILL_IN)
     entries = tuple(map(entry_of, connection.execute(query.order_by(race_entries.c.id))))

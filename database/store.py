@@ -23,7 +23,7 @@ from metasched.errors import InputError, TargetError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.paths import default_database
-from metasched.records import Decisions, LibrarySearch, Measurement, Race, Record, Summary
+from metasched.records import Decisions, LibrarySearch, Measurement, Race, Record, Status, Summary
 from metasched.target import Target
 from metasched.workload import Workload
 
@@ -190,6 +190,14 @@ class Database:
         query = partial(queries.fastest_trials, count=count, which=queries.UNVERIFIED)
         return self._about(workload, target, query) or []
 
+    def doubtful_trials(self, workload: Workload, target: Target) -> list[Record]:
+        """The failures that deserve another try, whose outcome goes to `amend`.
+
+        They are faults of the machine, kernels that once raced and were never disqualified for a fault of
+        their own, and time-outs while no kernel works.
+        """
+        return self._about(workload, target, queries.doubtful_trials) or []
+
     def kernel_keys(self, workload: Workload, target: Target) -> set[str]:
         """One for every stored trial."""
         return self._about(workload, target, queries.kernel_keys) or set()
@@ -237,10 +245,18 @@ class Database:
         )
         return self.trial(trial_id)
 
+    def amend(self, trial_id: int, measurement: Measurement) -> Record:
+        """Gives a failed trial the outcome of another try. A wrong result stays, and so does an `ok`."""
+        trial_id, outcome = whole_number("the id", trial_id), writes.outcome_columns(measurement)
+        self._connections.write(
+            lambda connection: writes.set_outcome(connection, trial_id, outcome, queries.FAILED_UNCHECKED)
+        )
+        return self.trial(trial_id)
+
     def disqualify(self, trial_id: int, failure: Measurement) -> None:
-        """For a kernel that passed as a trial and failed as a finalist."""
-        outcome = writes.outcome_columns(failure)
-        self._connections.write(lambda connection: writes.set_outcome(connection, trial_id, outcome))
+        """For a kernel that passed as a trial and failed as a finalist. A wrong result stays."""
+        outcome, not_wrong = writes.outcome_columns(failure), trials.c.status != Status.WRONG_RESULT.value
+        self._connections.write(lambda each: writes.set_outcome(each, trial_id, outcome, not_wrong))
 
     def add_race(self, workload: Workload, target: Target, race: Race) -> None:
         self._connections.write(writes.NewRace(workload, target, race))

@@ -43,6 +43,14 @@ class TuningError(MetaschedError):
     """A search could not run, or ended without a working kernel."""
 
 
+class MachineError(TuningError):
+    """The host, a device or the checker failed. It ends the run, and no kernel is blamed."""
+
+
+class ToolchainError(MachineError, BuildError):
+    """The machine could not compile a kernel that may well be sound."""
+
+
 class LifecycleError(MetaschedError, RuntimeError):
     """A search strategy's methods were called out of order."""
 

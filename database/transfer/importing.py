@@ -39,6 +39,7 @@ class Imported:
     left_out: int = 0  # races and library searches that are not believed
     damaged: int = 0
     problems: list[str] = field(default_factory=list)  # the first damaged lines, each with its reason
+    restored: int = 0  # stored trials that had failed through no fault of their own, and work again
 
     @property
     def imported(self) -> int:
@@ -61,7 +62,7 @@ class Importer:
         self._batch: list[Result] = []
         self._batch_characters = 0
         self._recognised = False
-        self.raced: set[Workload] = set()  # those that the file has a race for
+        self.raced: set[Workload] = set()  # those whose best kernel may have changed
 
     def run(self, source: str | os.PathLike[str] | IO[bytes]) -> Imported:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the input"
@@ -145,4 +146,5 @@ class Importer:
             self._complain(number, reason)
         self._counts += merged.counts
         self.raced |= {result.owner.workload for result in self._batch if result.kind == "race"}
+        self.raced |= {owner.workload for owner in merged.restored}
         self._batch, self._batch_characters = [], 0

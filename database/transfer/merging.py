@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import sqlalchemy as sa
 
+from metasched.blame import disqualifies, is_build_fault, is_kernel_fault
 from metasched.database import writes
 from metasched.database.engines import insert_new, take_turn
-from metasched.database.queries import entry_of, search_of
-from metasched.database.schema import trials
+from metasched.database.queries import LATEST_FIRST, entry_of, latest_race, race_of, search_of
+from metasched.database.schema import race_entries, races, trials
 from metasched.database.subjects import Subject, store_subject
 from metasched.database.transfer.lines import Fields, moment
-from metasched.records import Measurement, Race, Status
+from metasched.records import Measurement, Race, Role, Status
 from metasched.target import Target
 from metasched.workload import Workload
 
@@ -40,6 +41,7 @@ class Merged:
     counts: Counter[str] = field(default_factory=Counter)  # by the names of `Imported`'s fields
     problems: list[tuple[int, str]] = field(default_factory=list)
     subjects: dict[Owner, Subject] = field(default_factory=dict)
+    restored: defaultdict[Owner, set[int]] = field(default_factory=lambda: defaultdict(set))  # trials' ids
 
 
 def merge(connection: sa.Connection, results: list[Result]) -> Merged:
@@ -53,7 +55,21 @@ def merge(connection: sa.Connection, results: list[Result]) -> Merged:
             _merge_race(connection, result, merged)
         elif result.kind == "library_search":
             _merge_library_search(connection, result, merged)
+    for owner, trial_ids in merged.restored.items():
+        _reinstate_champion(connection, merged.subjects[owner], trial_ids)
     return merged
+
+
+def _reinstate_champion(connection: sa.Connection, subject: Subject, restored: set[int]) -> None:
+    """A slower kernel may have won a race that a restored one missed. Then its own last race leads again."""
+    query = sa.select(races.c.id).join(race_entries).where(race_entries.c.trial_id.in_(restored))
+    race_id = connection.scalar(query.order_by(*LATEST_FIRST).limit(1))
+    if race_id is None or (latest := latest_race(connection, subject)) is None:
+        return
+    earlier = race_of(connection, race_id)
+    champion, successor = earlier.fastest(Role.GENERATED), latest.fastest(Role.GENERATED)
+    if champion and champion.trial_id in restored and (not successor or champion.seconds < successor.seconds):
+        writes.NewRace(subject.workload, subject.target, earlier)(connection)
 
 
 def _trial_row(result: Result) -> writes.Row:
@@ -64,16 +80,23 @@ def _trial_row(result: Result) -> writes.Row:
     return row | {"versions": fields["versions"], "created_at": moment(fields["created_at"])}
 
 
-def _overrules(row: writes.Row, stored: writes.Row) -> bool:
-    """A check beats a claim, and a kernel that was wrong once is wrong."""
-    if stored["status"] != Status.OK:
-        return False
-    checked = row["verified"] or row["status"] != Status.OK
-    return bool(row["status"] == Status.WRONG_RESULT or (checked and not stored["verified"]))
+def _weight(row: writes.Row) -> int:
+    """How much an outcome says about its kernel. Of two outcomes, the weightier is kept."""
+    outcome = Measurement(Status(row["status"]), error=row["error"])
+    if outcome.status is Status.WRONG_RESULT:
+        return 5
+    if disqualifies(outcome):
+        return 4
+    if row["verified"] or is_kernel_fault(outcome):
+        return 3  # a pass and a single crash do not overrule each other
+    if is_build_fault(outcome):
+        return 2
+    # A claim from elsewhere says more than a run's limit or a machine's trouble.
+    return int(outcome.status is Status.OK)
 
 
 def _stored(connection: sa.Connection, subject: Subject, keys: list[str]) -> dict[str, writes.Row]:
-    columns = trials.c.kernel_key, trials.c.id, trials.c.status, trials.c.verified
+    columns = trials.c.kernel_key, trials.c.id, trials.c.status, trials.c.verified, trials.c.error
     query = sa.select(*columns).where(subject.owns(trials), trials.c.kernel_key.in_(keys))
     return {row.kernel_key: row._asdict() for row in connection.execute(query)}
 
@@ -93,12 +116,15 @@ def _merge_trials(connection: sa.Connection, results: list[Result], merged: Merg
         stored = known.setdefault((row["workload_id"], row["target_id"], row["kernel_key"]), row)
         if stored is row:
             new.append(row)
-        elif result.believed and _overrules(row, stored):
+        elif result.believed and _weight(row) > _weight(stored):
+            unchanged = trials.c.status == stored["status"]  # a search may have judged it since it was read
+            restored = row["status"] == Status.OK and stored["status"] != Status.OK
             stored |= (outcome := {name: row[name] for name in writes.OUTCOME})
             if "id" in stored:  # or else it is among the new ones
-                # Unless a search has found it wanting since it was read.
-                writes.set_outcome(connection, stored["id"], outcome, trials.c.status == Status.OK.value)
-            merged.counts["updated"] += 1
+                writes.set_outcome(connection, stored["id"], outcome, unchanged)
+                if restored:
+                    merged.restored[result.owner].add(stored["id"])
+            merged.counts["restored" if restored else "updated"] += 1
         else:
             merged.counts["duplicates"] += 1
     if new:

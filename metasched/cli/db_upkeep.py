@@ -102,6 +102,7 @@ def import_records(
             done = database.import_records(path or sys.stdin.buffer, trusted=not unverified)
     remarks = {
         "already stored": done.duplicates,
+        "restored": done.restored,
         "updated": done.updated,
         "unverified until `metasched tune` checks them": done.unverified,
         "unverified races and library searches left out": done.left_out,

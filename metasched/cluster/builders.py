@@ -14,7 +14,7 @@ from metasched.cluster import on_node
 from metasched.cluster.calls import on_nodes, result_of
 from metasched.cluster.nodes import Node
 from metasched.cluster.roster import Roster
-from metasched.errors import TuningError
+from metasched.errors import MachineError, TuningError
 from metasched.measure.runner_pool import MOST_ATTEMPTS, DeviceLost
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
@@ -103,7 +103,7 @@ class RayBuilders:
                 order.future.set_result(result_of(reference))
             except DeviceLost as error:
                 if order.node_ids & node_ids:
-                    raise TuningError(
+                    raise MachineError(
                         f"gave up on a build after {MOST_ATTEMPTS} attempts: {error}"
                     ) from error
         elif node_ids and not order.node_ids & node_ids:

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from metasched.errors import MetaschedError, TuningError, summary
+from metasched.errors import MachineError, MetaschedError, summary
 from metasched.measure.runner_pool import DeviceLost
 
 
@@ -22,7 +22,7 @@ def result_of(reference: Any) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, MetaschedError):
             raise error.cause from None
-        raise TuningError(
+        raise MachineError(
             f"a Ray worker failed with {summary(error.cause)}; install the same metasched on every node"
         ) from error
     except RayError as error:

@@ -10,7 +10,7 @@ from metasched.cluster.builders import RayBuilders
 from metasched.cluster.device import RayDevice
 from metasched.cluster.nodes import choose_target
 from metasched.cluster.roster import Roster
-from metasched.errors import TargetError, TuningError, summary
+from metasched.errors import MachineError, TargetError, summary
 from metasched.measure.runner_pool import RunnerPool
 from metasched.target import Target
 from metasched.tuning.preflight import check_tvm
@@ -98,6 +98,6 @@ class _Watch:
             self._stalled_since = time.monotonic()
             log.warning("%s; waiting up to %g s", cause, PATIENCE_SECONDS)
         elif time.monotonic() - self._stalled_since > PATIENCE_SECONDS:
-            error = TuningError(f"{cause}; finished trials are stored, and the same command resumes")
+            error = MachineError(f"{cause}; finished trials are stored, and the same command resumes")
             self._builders.failure = error
             self._runners.fail_waiting(error)

@@ -8,6 +8,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+import metasched
 from metasched.paths import cache_folder
 from metasched.records import Decisions, digest
 from metasched.runtime.artifact import Artifact
@@ -17,27 +18,35 @@ from metasched.workload import Workload
 
 MAX_CACHE_BYTES = 1 << 30
 _KEY = re.compile("[0-9a-f]{64}")
+# No builder imports these packages, which a test checks. Every other source file counts, wherever it moves.
+SHAPE_NO_KERNEL = frozenset({"cli", "cluster", "database", "dispatch", "report", "service", "strategies"})
+_SOURCE_SUFFIXES = (".py", ".c", ".cu", ".cuh", ".h")
+_TVM = ("apache-tvm", "apache-tvm-ffi")
+_COMPILERS = {"cpu": _TVM, "cuda": (*_TVM, "nvidia-cuda-nvrtc")}
+
+
+def generator_sources(package: Path) -> list[Path]:
+    """The files that may shape a kernel."""
+    parts = [part for part in package.iterdir() if part.name not in SHAPE_NO_KERNEL]
+    files = [*parts, *(path for part in parts if part.is_dir() for path in part.rglob("*"))]
+    return sorted(path for path in files if path.suffix in _SOURCE_SUFFIXES and path.is_file())
 
 
 @functools.cache
-def generator_fingerprint() -> str:
+def generator_fingerprint(package: Path = Path(metasched.__file__).parent) -> str:
     """Changes with any of our code that shapes a kernel."""
-    package, fingerprint = Path(__file__).parent.parent, hashlib.sha256()
-    for pattern in (
-        "workload/*.py",
-        "spaces/**/*.py",
-        "compiler/*.py",
-        "runtime/artifact.py",
-        "runtime/cpu_*.[ch]",
-    ):
-        for path in sorted(package.glob(pattern)):
-            fingerprint.update(path.read_bytes())
-    return fingerprint.hexdigest()
+    return digest(
+        {
+            path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in generator_sources(package)
+        }
+    )
 
 
 def kernel_cache_key(workload: Workload, target: Target, space: str, decisions: Decisions) -> str:
     kernel = [workload.describe(), target.describe(), space, dict(decisions)]
-    return digest([*kernel, tool_versions(), generator_fingerprint()])
+    compilers = [tool_versions().get(name) for name in _COMPILERS[target.kind]]
+    return digest([*kernel, compilers, generator_fingerprint()])
 
 
 class DiskCache:

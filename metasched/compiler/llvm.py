@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from metasched.errors import BuildError
+from metasched.errors import ToolchainError
 from metasched.runtime.artifact import Artifact
 from metasched.spaces.base import Program
 from metasched.spaces.fast_math import expand_for_cpu
@@ -37,30 +37,29 @@ def compile_for_cpu(program: Program, target: Target) -> Artifact:
         library.write_to_file(f"{folder}/kernel.o")
         Path(folder, "host.o").write_bytes(_host_object(linker))
         # Without -Bsymbolic, a TVM in the same process would lend the kernel its own functions.
-        _run(
-            linker,
-            "-shared",
-            "-Wl,-Bsymbolic",
-            "-o",
-            "kernel.so",
-            "kernel.o",
-            "host.o",
-            "-lm",
-            "-pthread",
-            cwd=folder,
-        )
-        return Artifact(name, "so", source, Path(folder, "kernel.so").read_bytes())
+        arguments = ["-shared", "-Wl,-Bsymbolic", "kernel.o", "host.o", "-lm", "-pthread"]
+        return Artifact(name, "so", source, _output_of(linker, arguments, Path(folder, "kernel.so")))
 
 
 @functools.cache
 def _host_object(compiler: str) -> bytes:
     """The threads and the Python entry point, which every kernel carries."""
     with tempfile.TemporaryDirectory(prefix="metasched-") as folder:
-        _run(compiler, "-O2", "-fPIC", "-c", "-o", "host.o", str(_HOST_SOURCE), cwd=folder)
-        return Path(folder, "host.o").read_bytes()
+        return _output_of(compiler, ["-O2", "-fPIC", "-c", str(_HOST_SOURCE)], Path(folder, "host.o"))
 
 
-def _run(*command: str, cwd: str) -> None:
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    if done.returncode:
-        raise BuildError(f"linking failed: {done.stderr.strip()}")
+def _output_of(compiler: str, arguments: list[str], output: Path) -> bytes:
+    """A shared library may leave symbols undefined, so no kernel can make this fail."""
+    command = [compiler, "-o", output.name, *arguments]
+    try:
+        done = subprocess.run(command, cwd=output.parent, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        cause = str(error)
+    else:
+        if done.returncode:
+            cause = done.stderr.strip()[-600:] or f"exit code {done.returncode}"
+        elif output.exists() and (binary := output.read_bytes()).startswith(b"\x7fELF"):
+            return binary
+        else:
+            cause = "it wrote no machine code"
+    raise ToolchainError(f"linking failed: {cause}; mend {compiler}, then run the same command again")

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from metasched.errors import BuildError
+from metasched.errors import BuildError, ToolchainError
 
 _INSTALL = "install the cuda extra: pip install '.[cuda]'"
 # TVM's preamble includes these from libcu++, which would take longer to parse than a kernel to compile.
@@ -39,7 +39,7 @@ def _bindings() -> Any:
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise BuildError(f"NVRTC cannot be loaded; {_INSTALL}") from error
+        raise ToolchainError(f"NVRTC cannot be loaded; {_INSTALL}") from error
     return nvrtc
 
 
@@ -70,7 +70,7 @@ def compile_cubin(source: str, arch: str) -> tuple[bytes, str]:
     texts = [text.encode() for text in _SMALL_HEADERS.values()]
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     if status:
-        raise BuildError(f"NVRTC could not start: {status.name}")
+        raise ToolchainError(f"NVRTC could not start: {status.name}")
     try:
         options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "--disable-warnings"]
         options += ["--ptxas-options=-v", *(f"-I{folder}" for folder in include_folders())]
@@ -80,8 +80,12 @@ def compile_cubin(source: str, arch: str) -> tuple[bytes, str]:
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status:
             errors = [line for line in log.splitlines() if "error" in line or "fatal" in line]
-            remedy = f"; {_INSTALL}" if "open source file" in log else ""
-            raise BuildError(f"NVRTC: {' | '.join(errors[:3]) or status.name}{remedy}")
+            message = f"NVRTC: {' | '.join(errors[:3]) or status.name}"
+            if "open source file" in log:
+                raise ToolchainError(f"{message}; {_INSTALL}")
+            if status != nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
+                raise ToolchainError(message)
+            raise BuildError(message)
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin), log

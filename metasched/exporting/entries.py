@@ -1,11 +1,9 @@
 """An exported kernel: its name, its C signature, and what the manifest says of it."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from metasched.records import Record
+from metasched.records import Record, digest
 from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE, Artifact
 from metasched.workload import Matmul
 
@@ -62,11 +60,13 @@ class Entry:
         } | {name: stored[name] for name in ("workload", "seconds", "baseline", "space", "decisions")}
 
 
-def symbols(workloads: Iterable[Matmul]) -> list[str]:
-    """The workload's name, which outlasts tuning it again. Strides and constants are not in it, so count."""
-    seen: Counter[str] = Counter()
-    found = []
-    for workload in workloads:
-        seen[workload.name] += 1
-        found.append(workload.name + (f"_v{seen[workload.name]}" if seen[workload.name] > 1 else ""))
-    return found
+def symbol(workload: Matmul) -> str:
+    """It depends on the workload alone, so no later export can give it other arithmetic.
+
+    A workload's name leaves out the values of strides and of the epilogue's arguments. A hash stands in.
+    """
+    description = workload.describe(defaults=False)
+    strided = any(field.startswith(("ld", "stride_")) for field in description)
+    if strided or any(step.arguments for step in workload.steps):
+        return f"{workload.name}_{digest(description)[:12]}"
+    return workload.name

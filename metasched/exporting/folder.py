@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from metasched.database.store import Database, Location, opened
 from metasched.errors import InputError, NotTunedError
-from metasched.exporting.entries import Entry, symbols
+from metasched.exporting.entries import Entry, symbol
 from metasched.exporting.library import HEADER, LIBRARY, c_compiler, write_library
 from metasched.hardware import host_cpu
 from metasched.records import Record
@@ -44,8 +44,8 @@ def export(
     c_compiler()
     records = _chosen(workloads, target, db, filters)
     entries = [
-        Entry(symbol, workload, record, build_record(record, spaces))
-        for symbol, (workload, record) in zip(symbols(records), records.items(), strict=True)
+        Entry(symbol(workload), workload, record, build_record(record, spaces))
+        for workload, record in records.items()
     ]
     manifest = {
         "format": MANIFEST_FORMAT,

@@ -4,8 +4,9 @@ import queue
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Protocol, Self
 
+from metasched.blame import blames_machine
 from metasched.compiler.cache import DiskCache, kernel_cache_key
-from metasched.errors import BuildError, MetaschedError, TuningError
+from metasched.errors import BuildError, MetaschedError, ToolchainError, TuningError
 from metasched.measure.worker import Worker, again_if_killed
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
@@ -30,7 +31,7 @@ class Builders(Protocol):
     def submit(
         self, workload: Workload, target: Target, space: "str | Space", decisions: Decisions
     ) -> Future[Artifact]:
-        """The future raises `BuildError` if the kernel is at fault, and `TuningError` if the machine is."""
+        """The future raises `MachineError` if the machine is at fault, and otherwise `BuildError`."""
 
 
 class BuilderPool:
@@ -68,6 +69,8 @@ class BuilderPool:
         except TuningError:
             raise
         except MetaschedError as error:
+            if blames_machine(str(error)):
+                raise ToolchainError(f"this machine could not build a kernel: {error}") from error
             raise BuildError(str(error)) from error
         finally:
             self._idle.put(worker)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+from metasched.blame import after_retry, is_run_time_fault
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
@@ -49,10 +50,16 @@ def _enter(
     """Those that pass, and the rest. A failure can take the runner with it; then the others enter again."""
     entered, failures = list[Hashable](), dict[Hashable, Measurement]()
     runner.prepare(workload, afresh=True)
+    retried: set[Hashable] = set()
     while waiting := [key for key in sources if key not in entered and key not in failures]:
-        outcome = runner.enter(workload, waiting[0], sources[waiting[0]])
+        key = waiting[0]
+        outcome = runner.enter(workload, key, sources[key])
+        if is_run_time_fault(outcome) and key not in retried:
+            # The runner is new now, and this one is the first in it, so no other can be to blame.
+            retried.add(key)
+            outcome = after_retry(outcome, runner.enter(workload, key, sources[key]))
         if outcome.status is not Status.OK:
-            failures[waiting[0]] = outcome
+            failures[key] = outcome
         entered = runner.entered
     return entered, failures
 

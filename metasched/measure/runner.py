@@ -3,11 +3,12 @@
 import random
 import statistics
 import time
-from collections.abc import Hashable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from metasched.errors import BuildError, DeviceError
+from metasched.blame import blames_machine
+from metasched.errors import BuildError, DeviceError, MachineError, MetaschedError, summary
 from metasched.functions.executable import load_function
 from metasched.measure.rig import Rig, Timer, make_rig
 from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
@@ -21,6 +22,7 @@ _SCREEN_SAMPLES = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
 # A library call that rounds more than we allow is still a baseline, as long as it computes the product.
 _VENDOR_ERROR = 0.02
+_CHECKER_FAILED = "the checker failed with "
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,13 @@ class Runner:
         try:
             executable = resources.enter_context(closing(self._load(source, workload)))
             fault, error = _check(rig, executable)
+        except MachineError:
+            raise
         except BuildError as refusal:
             return Measurement(Status.BUILD_ERROR, error=str(refusal))  # a function's baseline is built here
         except DeviceError as refusal:
+            if blames_machine(cause := str(refusal.__cause__)):
+                raise MachineError(f"{refusal}: {cause}") from refusal
             if vendor is None or "cublas" not in str(refusal).lower():
                 raise
             return Measurement(Status.BUILD_ERROR, error=str(refusal))  # the library has no such product
@@ -120,18 +126,52 @@ class Runner:
         return _Contender(timer, error, fault is None, vendor)
 
     def _load(self, source: Artifact | VendorCall, workload: Matmul | Function) -> Executable:
-        if isinstance(workload, Function):
-            return load_function(source, workload, self._target)
-        return load_executable(source, workload, self._target)
+        try:
+            if isinstance(workload, Function):
+                return load_function(source, workload, self._target)
+            return load_executable(source, workload, self._target)
+        except OSError as error:
+            if "undefined symbol" not in str(error):
+                raise
+            raise BuildError(f"the kernel calls a function that does not exist: {error}") from error
 
     def _fault_after_timing(self, source: Artifact | VendorCall) -> str | None:
         """Launches that overlap can race where a lone one does not."""
         if isinstance(source, VendorCall) or self._workload.accumulate:
             return None
-        fault = self._rig.check_after_timing().fault
+        with _blaming(MachineError, _CHECKER_FAILED):
+            fault = self._rig.check_after_timing().fault
         return fault and f"after back-to-back calls: {fault}"
 
 
+@contextmanager
+def _blaming(kind: type[MetaschedError], prefix: str = "") -> Iterator[None]:
+    """Our own errors pass as they are. A GPU reports a kernel's fault in whichever call comes next."""
+    try:
+        yield
+    except MetaschedError:
+        raise
+    except Exception as error:
+        raise kind(prefix + summary(error)) from error
+
+
+class _Candidate:
+    """An executable whose exceptions can be told from those of the checker that calls it."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.name, self.workspace_bytes = executable.name, executable.workspace_bytes
+        self._executable = executable
+
+    @_blaming(MetaschedError)
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
+        call = self._executable.bind(addresses, stream)
+        return _blaming(MetaschedError)(lambda: call())
+
+    def close(self) -> None:
+        self._executable.close()
+
+
 def _check(rig: Rig, executable: Executable) -> tuple[str | None, float]:
-    verdicts = [rig.check(executable, case) for case in rig.cases]
+    with _blaming(MachineError, _CHECKER_FAILED):
+        verdicts = [rig.check(_Candidate(executable), case) for case in rig.cases]
     return next((each.fault for each in verdicts if each.fault), None), verdicts[-1].relative_error

@@ -1,21 +1,29 @@
-"""The runner process, seen from the tuning loop: every way to fail becomes a measurement."""
+"""The runner process, seen from the tuning loop: a kernel's failure becomes a measurement.
+
+A failure of the machine is raised as `MachineError`.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from metasched.errors import MetaschedError, TuningError
+from metasched.blame import blames_machine, is_machine_fault
+from metasched.errors import MachineError, MetaschedError, TuningError
 from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout, again_if_killed
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target
-from metasched.workload import Workload
+from metasched.workload import Function, Workload
 
 # Far below any sensible kernel, for the default time-out.
 _SLOWEST_FLOPS = {"cpu": 2e9, "cuda": 2e11}
 _LIBRARY_LOAD_SECONDS = 60
 # OpenBLAS's idle threads then spin for some milliseconds, not 100, which shortens the waits in a race.
 _ENVIRONMENT = {"OPENBLAS_THREAD_TIMEOUT": "24"}
+
+
+def _is_machines(error: MetaschedError) -> bool:
+    return isinstance(error, MachineError) or blames_machine(str(error))
 
 
 class RunnerClient:
@@ -48,7 +56,10 @@ class RunnerClient:
                 again_if_killed(lambda: self._worker.call("prepare", workload, timeout=None))
             except MetaschedError as error:
                 self._worker.stop()
-                raise TuningError(f"cannot set up {workload} on {self.target}: {error}") from error
+                # Setting up a user's function runs that function, so the fault may be its own.
+                own = isinstance(workload, Function) and not _is_machines(error)
+                kind = TuningError if own else MachineError
+                raise kind(f"cannot set up {workload} on {self.target}: {error}") from error
             self._prepared = workload
 
     @property
@@ -81,7 +92,8 @@ class RunnerClient:
             entries, method = again_if_killed(attempt)
         except MetaschedError as error:
             self._worker.stop()
-            raise TuningError(f"the finalists of {workload} could not be re-timed: {error}") from error
+            kind = MachineError if _is_machines(error) else TuningError
+            raise kind(f"the finalists of {workload} could not be re-timed: {error}") from error
         return entries, method
 
     def _trial_timeout(self, workload: Workload) -> float:
@@ -98,6 +110,7 @@ class RunnerClient:
         try:
             measurement: Measurement = again_if_killed(attempt)
         except TuningError:
+            self._worker.stop()
             raise
         except WorkerTimeout as error:
             measurement = Measurement(Status.TIMEOUT, error=f"{error}; --timeout (timeout=) allows more")
@@ -105,6 +118,9 @@ class RunnerClient:
             measurement = Measurement(Status.CRASH, error=str(error))
         except MetaschedError as error:
             measurement = Measurement(Status.RUN_ERROR, error=str(error))
+        if is_machine_fault(measurement):
+            self._worker.stop()
+            raise MachineError(f"{self.target} could not run a kernel: {measurement.error}")
         if measurement.status not in (Status.OK, Status.BUILD_ERROR):
             # A GPU fault is sticky, and a wrong kernel may have written anywhere.
             self._worker.stop()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from metasched.errors import TuningError
+from metasched.errors import MachineError, TuningError
 from metasched.measure.runner_client import RunnerClient
 
 T = TypeVar("T")
@@ -211,8 +211,8 @@ class RunnerPool:
                 self.fail_waiting(_given_up(device, error))
 
 
-def _given_up(device: Device, error: Exception) -> TuningError:
-    return TuningError(
+def _given_up(device: Device, error: Exception) -> MachineError:
+    return MachineError(
         f"gave up after {MOST_ATTEMPTS} attempts, the last on {device}: {error}; "
         "finished trials are stored, and the same command resumes"
     )

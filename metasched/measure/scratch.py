@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from metasched.errors import TuningError
+from metasched.errors import MachineError
 
 _PREFIX = "metasched-worker-"
 _LEAST_FREE_BYTES = 2 << 20  # about what the files of a large CPU kernel take
@@ -38,7 +38,7 @@ def check_space(failure: Exception) -> None:
     folder = tempfile.gettempdir()
     with suppress(OSError):
         if (disk := shutil.disk_usage(folder)).total and disk.free < _LEAST_FREE_BYTES:
-            raise TuningError(f"no space is left in {folder}; free some, or set TMPDIR") from failure
+            raise MachineError(f"no space is left in {folder}; free some, or set TMPDIR") from failure
 
 
 def remove(folder: str | Path) -> None:

@@ -19,7 +19,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from metasched.errors import MetaschedError, TuningError
+from metasched.blame import OUT_OF_TIME
+from metasched.errors import MachineError, MetaschedError, TuningError
 from metasched.measure import scratch
 
 # The parent's import path comes first, so that the worker runs the very same packages.
@@ -46,7 +47,7 @@ class WorkerTimeout(MetaschedError):
 
 
 def again_if_killed(attempt: Callable[[], T]) -> T:
-    """Only the second kill counts: then it is likely the work itself that runs out of memory."""
+    """One kill may be chance. A second is raised: the host is likely short of memory."""
     try:
         return attempt()
     except WorkerKilled:
@@ -77,24 +78,31 @@ class Worker:
             try:
                 self._log = tempfile.TemporaryFile()  # noqa: SIM115
             except OSError as error:
-                raise TuningError(f"cannot create a temporary file ({error}); set TMPDIR") from error
-            ours, theirs = socket.socketpair()
-            # A killed process cannot clean up, so its temporary files go into a folder that we know.
-            self._scratch = scratch.new_name()
-            path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-            arguments = [path, self._factory, str(theirs.fileno()), str(os.getpid()), self._scratch]
-            self._connection, self._ready = Connection(ours.detach()), False
-            self._connection.send_bytes(cloudpickle.dumps(self._arguments))
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, *arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, **self._environment, "TMPDIR": self._scratch},
-                    start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
-                )
+                raise MachineError(f"cannot create a temporary file ({error}); set TMPDIR") from error
+            try:
+                self._spawn()
+            except OSError as error:
+                self._log.close()
+                raise MachineError(f"cannot start a worker process: {error}") from error
+
+    def _spawn(self) -> None:
+        ours, theirs = socket.socketpair()
+        # A killed process cannot clean up, so its temporary files go into a folder that we know.
+        self._scratch = scratch.new_name()
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+        arguments = [path, self._factory, str(theirs.fileno()), str(os.getpid()), self._scratch]
+        self._connection, self._ready = Connection(ours.detach()), False
+        self._connection.send_bytes(cloudpickle.dumps(self._arguments))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **self._environment, "TMPDIR": self._scratch},
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
+            )
 
     def wait_until_ready(self) -> None:
         self.start()
@@ -106,7 +114,7 @@ class Worker:
             except MetaschedError as error:
                 self.stop()
                 scratch.check_space(error)
-                raise TuningError(f"a worker could not start ({error}); run `metasched doctor`") from error
+                raise MachineError(f"a worker could not start ({error}); run `metasched doctor`") from error
             self._ready = True
 
     def call(self, method: str, *arguments: Any, timeout: float | None) -> Any:
@@ -127,7 +135,7 @@ class Worker:
             if request is not None:
                 self._connection.send_bytes(request)
             if not self._connection.poll(timeout):
-                raise WorkerTimeout(f"no result within {timeout:g} s")
+                raise WorkerTimeout(f"{OUT_OF_TIME} {timeout:g} s")
             reply = cloudpickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError) as error:
             death = self._death()

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from metasched.errors import MetaschedError, TuningError, summary
+from metasched.errors import MachineError, MetaschedError, summary
 from metasched.measure import scratch
 from metasched.measure.imports import collect_rarely, keep_torch_out
 
@@ -36,7 +36,7 @@ def serve(factory: str, descriptor: str, parent: str, folder: str) -> None:
         try:
             method, arguments = cloudpickle.loads(request)
         except ImportError as error:  # no kernel's fault
-            raise TuningError(
+            raise MachineError(
                 f"{error}; workers must be able to import the module of your own space"
             ) from error
         return getattr(served[0], method)(*arguments)
@@ -54,6 +54,8 @@ def _outcome(job: Callable[[], Any]) -> Any:
         return job()
     except MetaschedError as error:
         return error
+    except (MemoryError, OSError) as error:
+        return MachineError(summary(error))
     except Exception as error:
         return MetaschedError(summary(error))
 

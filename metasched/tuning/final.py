@@ -5,14 +5,16 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
-from metasched.errors import BuildError
+from metasched.blame import disqualifies
+from metasched.errors import BuildError, MachineError
 from metasched.measure.contest import IN_FINAL, Sources, Standings, hold_final, hold_heat
 from metasched.measure.runner_client import RunnerClient
 from metasched.measure.runner_pool import Task
-from metasched.records import LibrarySearch, Race, Role, Status, VendorCall
+from metasched.records import LibrarySearch, Race, Record, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.vendor_calls import algorithm_calls, default_calls, is_ragged, padded
 from metasched.target import Target
+from metasched.tuning.loading import winning_vendor_call
 from metasched.tuning.options import race_seconds
 from metasched.tuning.workbench import Workbench
 from metasched.version import tool_versions
@@ -35,43 +37,71 @@ def expected_race_seconds(target: Target, kernel_seconds: float) -> float:
 
 
 def run_final(bench: Workbench) -> None:
-    """Stores a race, unless no stored kernel works."""
+    """Stores a race, unless no stored kernel works, or what `load` gives today could not take part."""
     workload, target, database = bench.workload, bench.target, bench.database
     library = bench.runners.submit(RunnerClient.library).result()
     vendors: Sources = {call.name: call for call in _vendor_calls(bench, library)} if library else {}
-    champion = best.id if (best := database.best(workload, target)) else None
-    while kernels := _finalists(bench):
-        final = _hold(bench, partial(hold_final, workload, kernels, vendors, champion))
+    # A round is repeated only if its champion was disqualified, so the loop ends.
+    while champion := database.best(workload, target):
+        kernels, unbuilt = _finalists(bench, champion)
+        final = _hold(bench, partial(hold_final, workload, kernels, vendors, champion.id))
+        left_out = unbuilt | _left_out(final)
+        if absent := _absent_leader(bench, left_out, library):
+            log.warning("%s: the stored result stands, because %s could not race", workload, absent)
+            return
         if final.entries:
             trials = database.count_trials(workload, target)
             versions = {**tool_versions(), "vendor": library or ""}
             database.add_race(workload, target, Race(tuple(final.entries), final.method, trials, versions))
             return
-        # All were disqualified, and the next fastest take their place.
 
 
-def _finalists(bench: Workbench) -> Sources:
+def _left_out(standings: Standings) -> set[Hashable]:
+    """The contenders whose failure says nothing against them. A library may refuse a product for good."""
+    return {
+        key
+        for key, failure in standings.failures.items()
+        if not disqualifies(failure) and (isinstance(key, int) or failure.status is not Status.BUILD_ERROR)
+    }
+
+
+def _absent_leader(bench: Workbench, left_out: set[Hashable], library: str | None) -> str | None:
+    """The latest race decides what `load` gives, so one without today's leaders could make that worse."""
+    workload, target, database = bench.workload, bench.target, bench.database
+    if (best := database.best(workload, target)) and best.id in left_out:
+        return f"its best kernel, trial {best.id},"
+    race = database.latest_race(workload, target)
+    call = winning_vendor_call(race, library or race.versions.get("vendor")) if race else None
+    return call.name if call and (call.name in left_out or library is None) else None
+
+
+def _finalists(bench: Workbench, champion: Record) -> tuple[Sources, set[Hashable]]:
+    """Their kernels by trial, and the trials that do not build now."""
     workload, target, database = bench.workload, bench.target, bench.database
     fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind])
     limit = _CLOSE[target.kind] * min((record.seconds or 0 for record in fastest), default=0)
     close = [record for record in fastest if (record.seconds or 0) <= limit]
-    records = [*fastest[:IN_FINAL], *close, database.best(workload, target)]
-    unique = {record.id: record for record in records if record}
+    records = [*fastest[:IN_FINAL], *close, champion]
+    unique = {record.id: record for record in records}
     builds = {key: bench.build(record.space, record.decisions) for key, record in unique.items()}
     artifacts: dict[Hashable, Artifact] = {}
     for trial_id, build in builds.items():
         try:
             artifacts[trial_id] = build.result()
+        except MachineError:
+            raise
         except BuildError as error:
             log.warning("trial %d is left out of the race: %s", trial_id, error)
-    return artifacts
+    return artifacts, {key for key in builds if key not in artifacts}
 
 
 def _hold(bench: Workbench, contest: Task[Standings]) -> Standings:
     standings = bench.runners.submit(contest).result()
     for key, failure in standings.failures.items():
-        if isinstance(key, int):
+        if isinstance(key, int) and disqualifies(failure):
             bench.database.disqualify(key, failure)
+        elif isinstance(key, int):
+            log.warning("trial %d is left out of the race: %s", key, failure.error)
         elif failure.status is not Status.BUILD_ERROR:
             log.warning("%s is left out of the race: %s", key, failure.error)
     return standings
@@ -96,7 +126,9 @@ def _library_search(bench: Workbench, workload: Matmul, library: str) -> Library
     target, database = bench.target, bench.database
     if (search := database.library_search(workload, target, library)) is None:
         calls: Sources = {call.name: call for call in algorithm_calls(workload)}
-        working = _hold(bench, partial(hold_heat, workload, calls)).entries
+        heat = _hold(bench, partial(hold_heat, workload, calls))
+        working = heat.entries
         search = LibrarySearch(working[0].vendor if working else None, len(working))
-        database.add_library_search(workload, target, library, search)
+        if not _left_out(heat):
+            database.add_library_search(workload, target, library, search)
     return search

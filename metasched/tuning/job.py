@@ -7,12 +7,14 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from metasched.errors import TuningError
-from metasched.records import Role
-from metasched.tuning.confirmation import confirm_fastest
+from metasched.measure.runner_client import RunnerClient
+from metasched.records import Race, Role
+from metasched.tuning.confirmation import confirm_fastest, retry_failures
 from metasched.tuning.final import run_final
 from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import Progress, StopReason, TuneResult
 from metasched.tuning.workbench import Workbench
+from metasched.workload import Matmul
 
 if TYPE_CHECKING:
     from metasched.strategies import TuneContext
@@ -28,6 +30,7 @@ class Job:
         self.search: Search | None = None
         self.stopped_by: StopReason = "trials"
         self.elapsed = 0.0
+        self._revived: int | None = None  # stored failures that work after all; None until they are retried
 
     @property
     def trials(self) -> int:
@@ -35,9 +38,12 @@ class Job:
 
     def advance(self, trials: int, deadline: float) -> None:
         """Until `trials` are stored. With nothing to do, this does not even load TVM."""
-        if self.trials >= trials:
-            return
         start, bench, options = monotonic(), self.bench, self._options
+        if self._revived is None:
+            self._revived = retry_failures(bench, deadline)
+        if self.trials >= trials:
+            self.elapsed += monotonic() - start
+            return
         # The workers start while this process loads TVM.
         bench.runners.warm_up()
         bench.builders.warm_up(trials - self.trials)
@@ -55,11 +61,19 @@ class Job:
         self.stopped_by = self.search.run(strategy, trials, batch, deadline)
         self.elapsed += monotonic() - start
 
+    def _is_outdated(self, race: Race) -> bool:
+        if self._revived or race.trials != self.trials or race.fastest(Role.GENERATED) is None:
+            return True
+        if not isinstance(self.bench.workload, Matmul):
+            return False
+        library = self.bench.runners.submit(RunnerClient.library).result()
+        return library is not None and library != race.versions.get("vendor")
+
     def finish(self, race_again: bool = False) -> TuneResult:
         start, total = monotonic(), self.trials
         workload, target, database = self.bench.workload, self.bench.target, self.bench.database
         race = database.latest_race(workload, target)
-        if race_again or race is None or race.trials != total or race.fastest(Role.GENERATED) is None:
+        if race_again or race is None or self._is_outdated(race):
             if self.search:
                 self.search.progress("racing")
             confirm_fastest(self.bench)

@@ -1,5 +1,6 @@
 """From a stored record back to a kernel that can be called."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
@@ -15,10 +16,12 @@ from metasched.runtime.executable import Executable, load_executable
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target
-from metasched.workload import Function, Matmul, as_workload
+from metasched.workload import Function, Matmul, Workload, as_workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
+
+log = logging.getLogger("metasched")
 
 
 def build_record(record: Record, spaces: "Iterable[str | Space]" = ()) -> Artifact:
@@ -72,7 +75,7 @@ def load(
         raise NotTunedError(
             f"no tuned kernel for {workload} on {device}; run metasched.tune({argument}) first"
         )
-    call = _faster_vendor_call(race, device) if vendor and race else None
+    call = _faster_vendor_call(race, workload, device) if vendor and race else None
     if isinstance(workload, Function):
         # Its baseline is a kernel too, which the cache keeps like any other.
         built = build_record(replace(record, space="unscheduled", decisions={}) if call else record, spaces)
@@ -83,11 +86,31 @@ def load(
     return Kernel(workload, device, load_on_device(artifact, workload, device), record, artifact.source)
 
 
-def _faster_vendor_call(race: Race, target: Target) -> VendorCall | None:
-    eligible = [entry for entry in race.entries if entry.verified and entry.role is not Role.PADDED]
-    call = min(eligible, key=lambda entry: entry.seconds).vendor if eligible else None
-    # Another version of the library has other algorithms, which nobody has checked.
-    return call if call and race.versions.get("vendor") == library_version(target) else None
+def winning_vendor_call(race: Race, library: str | None) -> VendorCall | None:
+    """How to call this version of the library, if the library won the race."""
+    checked = [entry for entry in race.entries if entry.verified and entry.role is not Role.PADDED]
+    calls = [entry.vendor for entry in sorted(checked, key=lambda entry: entry.seconds)]
+    if not calls or calls[0] is None or library is None:
+        return None
+    if library == race.versions.get("vendor"):
+        return calls[0]
+    # Another version has other algorithms, which nobody has checked. Its default call means the same.
+    return next((call for call in calls if call and call.role is Role.DEFAULT), None)
+
+
+def _faster_vendor_call(race: Race, workload: Workload, target: Target) -> VendorCall | None:
+    raced = race.versions.get("vendor", "")
+    winner = winning_vendor_call(race, raced)
+    # A function's baseline is its unscheduled form, which no library has a part in.
+    if winner is None or isinstance(workload, Function) or (library := library_version(target)) == raced:
+        return winner
+    call = winning_vendor_call(race, library)
+    log.warning(
+        "%s: %s won the race, but this machine has %s; using %s until `metasched tune` races again",
+        *(workload, raced, library or "no such library"),
+        "its default call" if call else "the best generated kernel",
+    )
+    return call
 
 
 def load_on_device(source: Artifact | VendorCall, workload: Matmul, target: Target) -> Executable:

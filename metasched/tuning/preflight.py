@@ -1,7 +1,7 @@
 """Checks that come before any trial, so that a fault of the machine is not stored as a kernel's."""
 
 from metasched.compiler.nvrtc import include_folders, nvrtc_version
-from metasched.errors import BuildError, InputError, TargetError, TuningError
+from metasched.errors import InputError, TargetError, ToolchainError, TuningError
 from metasched.hardware import device_memory_bytes, host_cpu, local_gpu
 from metasched.target import Target
 from metasched.version import tool_versions
@@ -21,7 +21,7 @@ def check_tvm() -> None:
 def check_cuda_compiler() -> None:
     nvrtc_version()
     if not any((folder / "cuda_fp16.h").exists() for folder in include_folders()):
-        raise BuildError("CUDA's headers are missing; install the cuda extra: pip install '.[cuda]'")
+        raise ToolchainError("CUDA's headers are missing; install the cuda extra: pip install '.[cuda]'")
 
 
 def check_toolchain(target: Target) -> None:

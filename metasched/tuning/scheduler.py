@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 
-from metasched.errors import TuningError
+from metasched.errors import MachineError, TuningError
 from metasched.tuning.final import expected_race_seconds
 from metasched.tuning.job import Job
 from metasched.tuning.results import TuneResult
@@ -95,15 +95,19 @@ def _take_turn(standing: _Standing, trials: int, deadline: float, alone: bool) -
     turn = trials if alone and standing.best else _TRIALS_A_TURN[job.bench.target.kind]
     try:
         standing.advance(min(trials, standing.trials + turn), deadline)
+    except MachineError:
+        raise
     except TuningError as error:
         return error
     return None if standing.trials < trials and job.stopped_by in ("trials", "time") else _conclude(job)
 
 
 def _conclude(job: Job, trials: int = 0) -> Outcome:
-    """Its race, after searching up to `trials`. One workload's failure must not cost the others."""
+    """Its race, after searching up to `trials`. Only the machine's failure costs the other workloads."""
     try:
         job.advance(trials, math.inf)
         return job.finish()
+    except MachineError:
+        raise
     except TuningError as error:
         return error

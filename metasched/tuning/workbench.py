@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from metasched.database import Database
-from metasched.errors import BuildError
+from metasched.errors import BuildError, MachineError
 from metasched.measure.builder_pool import Builders
 from metasched.measure.runner_pool import Runners
 from metasched.records import Decisions, Measurement, Status, VendorCall
@@ -42,6 +42,8 @@ class Workbench:
         """Waits for the build, whose failure is a measurement too."""
         try:
             artifact = build.result()
+        except MachineError:
+            raise
         except BuildError as error:
             failed: Future[Measurement] = Future()
             failed.set_result(Measurement(Status.BUILD_ERROR, error=str(error)))

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import run
 from stored import FORMULA, H100, SEARCH, WORKLOAD, add, exported, fill, race, take
 
 from metasched import Database, InputError, Status
+from metasched.blame import after_retry
 from metasched.database import Exported, Imported
 from metasched.records import Measurement
 
@@ -103,6 +105,59 @@ def test_a_kernel_that_was_wrong_anywhere_is_wrong(order, together, source, scra
         take(scratch, text)
     assert scratch.trials() == source.trials()
     assert scratch.best_records() == source.best_records()
+
+
+TROUBLES = [
+    Measurement(Status.TIMEOUT, error="no result within 0.005 s; --timeout (timeout=) allows more"),
+    Measurement(Status.CRASH, error="the process was killed by SIGKILL"),
+    Measurement(Status.RUN_ERROR, error="cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY"),
+    Measurement(Status.BUILD_ERROR, error="linking failed: ld: cannot find -lm"),
+]
+
+
+def test_an_import_restores_what_a_later_run_took(text, scratch, database):
+    take(scratch, text)
+    take(database, text)
+    best = database.best(WORKLOAD, H100)
+    for trouble in TROUBLES:
+        database.disqualify(best.id, trouble)
+        assert take(scratch, exported(database)) == Imported(duplicates=11)  # the damage does not spread
+        assert take(database, text, trusted=False).restored == 0
+        assert take(database, text) == Imported(restored=1, duplicates=10)
+        assert exported(database) == text
+
+
+def test_a_restored_champion_leads_again(text, source):
+    best = source.best(WORKLOAD, H100)
+    source.disqualify(best.id, TROUBLES[0])
+    race(source, [(source.best(WORKLOAD, H100), 4.0)], vendor=1.5)
+    assert [take(source, text).restored for _ in range(2)] == [1, 0]
+    assert source.best(WORKLOAD, H100) == best
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Measurement(Status.WRONG_RESULT, error="flaky"),
+        after_retry(*[Measurement(Status.CRASH, error="the process was killed by SIGSEGV")] * 2),
+    ],
+)
+def test_no_import_revives_a_faulty_kernel(fault, text, source, scratch):
+    take(scratch, text)
+    best = source.best(WORKLOAD, H100)
+    source.disqualify(best.id, fault)
+    scratch.disqualify(best.id, TROUBLES[0])
+    assert take(scratch, exported(source)).updated == 1
+    assert take(scratch, text) == Imported(duplicates=11)
+    assert scratch.trial(best.id).status is fault.status
+
+
+def test_the_command_says_what_it_restored(text, db, tmp_path):
+    (file := tmp_path / "earlier.jsonl").write_text(text)
+    with Database(db) as database:
+        take(database, text)
+        database.disqualify(database.best(WORKLOAD, H100).id, TROUBLES[0])
+    assert "10 already stored; 1 restored" in run("db", "import", file, "--db", db).stderr
 
 
 def test_filters(source, tmp_path):

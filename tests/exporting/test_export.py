@@ -13,6 +13,7 @@ from processes import run
 
 import metasched
 from metasched import Database, InputError, Matmul, NotTunedError, Status
+from metasched.exporting.entries import symbol
 from metasched.records import Measurement
 from metasched.target import generic_gpu
 
@@ -45,7 +46,7 @@ def test_a_library_runs_without_the_tuner_or_the_database(target, db, tmp_path):
         [sys.executable, SUPPORT / "use_exported.py", folder], capture_output=True, text=True
     )
     assert used.returncode == 0, used.stderr
-    assert used.stdout.split() == [*(each.name for each in WORKLOADS[:3]), f"{WORKLOADS[3].name}_v2"]
+    assert used.stdout.split() == [*(each.name for each in WORKLOADS[:2]), *map(symbol, WORKLOADS[2:])]
     assert (
         "tvm" not in subprocess.run(["ldd", folder / "libkernels.so"], capture_output=True, text=True).stdout
     )
@@ -62,6 +63,16 @@ def test_gpu_kernels_are_exported_without_a_gpu(db, tmp_path, gpu):
     assert gpu or ranged(*map(ctypes.c_void_p, (16, 16, 16, 17, 0, 0))) == 100  # CUDA_ERROR_NO_DEVICE
 
 
+def test_a_symbol_depends_on_its_workload_alone():
+    epilogues = ("scale(2)", "scale(3)", "scale(2,1)", "cast(f16)", "cast(bf16)")
+    alike = [Matmul(8, 8, 8, epilogue=each) for each in epilogues]
+    alike += [Matmul(8, 8, 8, 2, **{name: size}) for name in ("lda", "stride_c") for size in (80, 96)]
+    assert len(set(map(symbol, alike))) == len(alike)
+    # Users' programs link against these.
+    assert symbol(alike[0]) == "matmul_nn_f32_8x8x8_scale_7f385ff3ba1d"
+    assert symbol(Matmul(8, 8, 8, epilogue="bias+gelu", lda=8)) == "matmul_nn_f32_8x8x8_bias_gelu"
+
+
 def test_what_is_not_exported(cpu, db, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(NotTunedError, match="no tuned matmul"):
@@ -75,7 +86,7 @@ def test_what_is_not_exported(cpu, db, tmp_path):
     assert not out.exists()
 
     arguments = "export", "33x20x18", "-o", out, "--target", "cpu", "--db", db, "--json"
-    assert [each["symbol"] for each in json.loads(run(*arguments).stdout)] == [WORKLOADS[2].name]
+    assert [each["symbol"] for each in json.loads(run(*arguments).stdout)] == [symbol(WORKLOADS[2])]
     again = run(*arguments)
     assert (again.returncode, (out / "manifest.json").exists()) == (2, True)
     assert "not an empty folder" in again.stderr
