@@ -10,6 +10,7 @@ import torch
 from metasched import dispatch
 from metasched.database.store import Location
 from metasched.dispatch.torch_op import operator as matmul
+from metasched.dispatch.torch_routing import linear
 from metasched.errors import InputError
 from metasched.tuning.results import ManyResults
 from metasched.tuning.tuner import Tuner
@@ -24,10 +25,10 @@ class TunedLinear(torch.nn.Linear):  # type: ignore[misc]
 
     db: str | None = None
 
-    def forward(self, x: Any) -> Any:
-        if torch.is_autocast_enabled(x.device.type):
-            return super().forward(x)  # it multiplies in another dtype than the one that was tuned
-        return dispatch.matmul(x, self.weight.T, bias=self.bias, db=self.db)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not torch.jit.is_scripting():  # TorchScript compiles nothing under this condition
+            return linear(x, self.weight, self.bias, self.db)
+        return torch.nn.functional.linear(x, self.weight, self.bias)
 
 
 def tune_linear_layers(

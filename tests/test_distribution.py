@@ -30,7 +30,6 @@ EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples/model_
 def test_example(example, tmp_path):
     """Each example checks its own result."""
     if "import torch" in example.read_text():
-        pytest.importorskip("torch")
         assert python(example, cwd=tmp_path).strip()
     else:
         script = f"import runpy; from {keep_torch_out.__module__} import *; keep_torch_out(); "

@@ -8,7 +8,6 @@ import importlib
 import inspect
 from pathlib import Path
 
-import pytest
 import typer.main
 
 from metasched.cli import app
@@ -64,7 +63,6 @@ def interface():
 
 
 def test_the_interface_is_as_pinned():
-    pytest.importorskip("torch")
     pinned, found = set(PINNED.read_text().splitlines()), interface()
     assert pinned - found == set(), "users' programs would break"
     assert found - pinned == set(), "pin the additions"

@@ -19,8 +19,6 @@ WITH_SNIPPETS = [page for page in PAGES if re.search("```(python|sh)", page.read
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_snippets(page, tmp_path):
     text, db = page.read_text(), str(tmp_path / "tuning.db")
-    if "import torch" in text:
-        pytest.importorskip("torch")
     with ExitStack() as stack:
         servers = [stack.enter_context(Server(db, "--target", "cpu")).url] if "Client(" in text else []
         done = subprocess.run(

@@ -1,28 +1,30 @@
 """Takes in the operands of `metasched.matmul`, and refuses those that do not go together."""
 
 import importlib
-import sys
 from typing import Any
 
 import numpy as np
 
 from metasched.errors import InputError
+from metasched.runtime.arrays import OperandError
 from metasched.workload import known_dtype
 
 _DLPACK_CPU = 1
 
 
+def is_tensor(operand: Any) -> bool:
+    """Also true of what stands in for a tensor, such as a proxy of `torch.fx`."""
+    return hasattr(type(operand), "__torch_function__")
+
+
 def as_array(operand: Any) -> Any:
     """Other libraries' tensors are taken without a copy: by NumPy on the CPU, and by PyTorch on a GPU."""
-    torch = sys.modules.get("torch")
-    if isinstance(operand, np.ndarray):
-        return operand
-    if torch is not None and isinstance(operand, torch.Tensor):
-        if operand.layout != torch.strided:
-            raise InputError("sparse tensors are not supported; call to_dense() first")
-        return operand.resolve_neg()
-    if not hasattr(operand, "__dlpack__"):
+    if type(operand) is np.memmap:  # only its place differs from a plain array's
         return np.asarray(operand)
+    if operand is None or isinstance(operand, np.ndarray) or is_tensor(operand):
+        return operand
+    if not hasattr(operand, "__dlpack__"):
+        return operand if hasattr(operand, "__array_ufunc__") else np.asarray(operand)
     if operand.__dlpack_device__()[0] == _DLPACK_CPU:
         return np.from_dlpack(operand)
     try:
@@ -31,23 +33,14 @@ def as_array(operand: Any) -> Any:
         raise InputError("GPU tensors of other libraries are read through PyTorch; install it") from error
 
 
-def needs_operator(a: Any, b: Any, bias: Any) -> bool:
-    """Whether PyTorch must see the call, to compile it or to differentiate it."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return False
-    wanted = a.requires_grad or b.requires_grad or getattr(bias, "requires_grad", False)
-    return bool((wanted and torch.is_grad_enabled()) or torch.compiler.is_compiling())
-
-
 def result_shape(a: Any, b: Any) -> tuple[int, ...]:
     left, right = tuple(a.shape), tuple(b.shape)
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
-        raise InputError(f"cannot multiply the shapes {left} and {right}")
+        raise OperandError(f"cannot multiply the shapes {left} and {right}")
     try:
         batch = np.broadcast_shapes(left[:-2], right[:-2])
     except ValueError as error:
-        raise InputError(f"the batch dimensions of {left} and {right} do not broadcast") from error
+        raise OperandError(f"the batch dimensions of {left} and {right} do not broadcast") from error
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
@@ -55,20 +48,22 @@ def check_operands(a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> tup
     """Returns the shape of the result."""
     for name, other in (("b", b), ("bias", bias), ("out", out)):
         if other is not None and _whereabouts(other) != _whereabouts(a):
-            raise InputError(f"a is {_whereabouts(a)} and {name} is {_whereabouts(other)}; move one of them")
+            raise OperandError(
+                f"a is {_whereabouts(a)} and {name} is {_whereabouts(other)}; move one of them"
+            )
     if a.dtype != b.dtype:
-        raise InputError(f"a has dtype {a.dtype} and b has {b.dtype}; convert one of them")
-    if accumulate and out is None:
-        raise InputError("accumulate adds to out=; pass that")
+        raise OperandError(f"a has dtype {a.dtype} and b has {b.dtype}; convert one of them")
     if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise InputError("out is read-only")
+        raise OperandError("out is read-only")
     shape = result_shape(a, b)
     if bias is not None and b.ndim < 2:
-        raise InputError("a bias needs b to be a matrix")
+        raise OperandError("a bias needs b to be a matrix")
+    if is_tensor(out) and not out.numel() and not accumulate:
+        out.resize_(shape)  # as torch.matmul does
     for name, other, wanted in (("bias", bias, shape[-1:]), ("out", out, shape)):
-        if other is not None and (tuple(other.shape), _dtype_name(other)) != (wanted, _result_dtype(a)):
-            raise InputError(
-                f"{name} must have shape {wanted} and dtype {_result_dtype(a)}, "
+        if other is not None and (tuple(other.shape), _dtype_name(other)) != (wanted, result_dtype(a)):
+            raise OperandError(
+                f"{name} must have shape {wanted} and dtype {result_dtype(a)}, "
                 f"not {tuple(other.shape)} and {_dtype_name(other)}"
             )
     return shape
@@ -82,5 +77,5 @@ def _dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
-def _result_dtype(a: Any) -> str:
+def result_dtype(a: Any) -> str:
     return dtype.default_out_name if (dtype := known_dtype(a.dtype)) else _dtype_name(a)

@@ -26,7 +26,14 @@ class Product:
 
     @classmethod
     def of(
-        cls, arrays: Arrays, a: Any, b: Any, bias: bool = False, out: Any = None, accumulate: bool = False
+        cls,
+        arrays: Arrays,
+        a: Any,
+        b: Any,
+        bias: bool = False,
+        out: Any = None,
+        accumulate: bool = False,
+        precision: str | None = None,
     ) -> "Product":
         """For operands that are not empty."""
         a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
@@ -40,7 +47,16 @@ class Product:
         n = b.shape[2 if b_letter == "n" else 1]
         options: dict[str, Any] = {"lda": lda, "ldb": ldb, "stride_a": stride_a, "stride_b": stride_b}
         workload = _workload(
-            m, n, k, a.shape[0], a.dtype, None, a_letter + b_letter, "bias" * bias, **options
+            m,
+            n,
+            k,
+            a.shape[0],
+            a.dtype,
+            None,
+            a_letter + b_letter,
+            "bias" * bias,
+            precision=precision,
+            **options,
         )
         if out is not None:
             c, letter, ldc, stride_c = _stored(arrays, out.reshape(a.shape[0], m, n), a.shape[:1])

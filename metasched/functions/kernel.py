@@ -11,7 +11,7 @@ from metasched.errors import InputError
 from metasched.functions.executable import load_function
 from metasched.functions.tensors import Tensors
 from metasched.records import Record
-from metasched.runtime.arrays import check_reachable
+from metasched.runtime.arrays import check_reachable, mark_written
 from metasched.runtime.artifact import WORKSPACE, Artifact
 from metasched.target import Target
 from metasched.workload import Function
@@ -56,6 +56,7 @@ class FunctionKernel:
             if parameter.written:
                 if used is not original:
                     tensors.arrays.copy(original, used)
+                mark_written(original)
                 results.append(original)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from metasched.errors import InputError
-from metasched.runtime.arrays import TorchArrays, arrays_like
+from metasched.runtime.arrays import TorchArrays, arrays_like, check_readable
 from metasched.runtime.artifact import GPU_ALIGNMENT
 from metasched.workload.function import ELEMENT_BYTES, Parameter
 
@@ -29,8 +29,7 @@ class Tensors:
             )
         if self._torch and array.device != self._torch.device:
             raise InputError(f"{name} is on {array.device}, and other operands are on {self._torch.device}")
-        if self._torch and (array.layout != self._torch.torch.strided or array.is_neg()):
-            raise InputError(f"{name} is sparse or lazily negated; pass a plain tensor")
+        check_readable(name, array, parameter.written)
         if array.dtype != self._dtype(parameter):
             raise InputError(f"{name} has dtype {array.dtype}, and this kernel takes {parameter.dtype}")
         if tuple(array.shape) != parameter.shape:

@@ -11,6 +11,10 @@ from metasched.target import Target
 from metasched.workload import Operand
 
 
+class OperandError(InputError, RuntimeError):
+    """Operands that do not go together. NumPy raises ValueError for those, and PyTorch RuntimeError."""
+
+
 class Arrays(Protocol):
     gpu: int | None  # where they are
 
@@ -41,6 +45,40 @@ def check_reachable(arrays: Arrays, target: Target) -> None:
         raise InputError(f"the tensors are on the CPU, and this kernel runs on cuda:{target.index}")
 
 
+def check_readable(name: str, array: Any, written: bool = False) -> None:
+    """Raises unless a kernel that is given the address of this array or tensor gets its meaning right."""
+    if isinstance(array, np.ndarray):
+        # A subclass with arithmetic of its own, such as units, keeps part of its meaning elsewhere.
+        if type(array) is not np.ndarray and (
+            isinstance(array, np.ma.MaskedArray)
+            or type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
+        ):
+            raise OperandError(
+                f"{name} is a {type(array).__name__}; pass a plain array, or use metasched.matmul"
+            )
+        return
+    from metasched.runtime import torch_state
+
+    if torch_state.traced():
+        raise OperandError("PyTorch cannot trace or transform a loaded kernel; use metasched.matmul")
+    if not torch_state.readable(array) or torch_state.has_tangent(array):
+        raise OperandError(
+            f"{name} is not a plain tensor: it is sparse, nested, named, dual, lazily negated or without "
+            "memory of its own; pass a plain one, or use metasched.matmul"
+        )
+    torch = sys.modules["torch"]
+    if written and array.is_inference() and not torch.is_inference_mode_enabled():
+        raise OperandError(f"{name} was made in inference mode, and can be written only there; pass a clone")
+    if written and array.grad_fn is not None and torch.is_grad_enabled():
+        raise OperandError(f"{name} is part of an autograd graph, which cannot follow a kernel's writes")
+
+
+def mark_written(array: Any) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if not isinstance(array, np.ndarray) and not array.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
 def _wrong_dtype(name: str, found: Any, operand: Operand) -> InputError:
     return InputError(f"{name} has dtype {found}, and this kernel takes {operand.dtype.name}")
 
@@ -51,6 +89,7 @@ class NumpyArrays:
     def check(self, name: str, array: Any, operand: Operand) -> None:
         if not isinstance(array, np.ndarray):
             raise InputError(f"{name} is a {type(array).__name__}, but a is a NumPy array; use one kind")
+        check_readable(name, array)
         if array.dtype != operand.dtype.numpy:
             raise _wrong_dtype(name, array.dtype, operand)
         if name == "out" and not array.flags.writeable:
@@ -84,12 +123,11 @@ class TorchArrays:
     def check(self, name: str, array: Any, operand: Operand) -> None:
         if not isinstance(array, self.torch.Tensor):
             raise InputError(f"{name} is a {type(array).__name__}, but a is a torch tensor; use one kind")
+        check_readable(name, array, written=name == "out")
         if array.device != self.device:
             raise InputError(f"{name} is on {array.device}, but a is on {self.device}")
         if array.dtype != getattr(self.torch, operand.dtype.name):
             raise _wrong_dtype(name, array.dtype, operand)
-        if array.layout != self.torch.strided or array.is_neg():
-            raise InputError(f"{name} is sparse or lazily negated; pass a plain tensor")
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

@@ -8,7 +8,7 @@ import numpy as np
 
 from metasched.errors import InputError
 from metasched.records import Record
-from metasched.runtime.arrays import Arrays, arrays_like, check_reachable
+from metasched.runtime.arrays import Arrays, arrays_like, check_reachable, mark_written
 from metasched.runtime.artifact import ROWS, WORKSPACE
 from metasched.runtime.executable import Executable
 from metasched.runtime.fitting import fits, usable_input, usable_output
@@ -57,6 +57,8 @@ class Kernel:
         self._run(arrays, workload, addresses | {ROWS: workload.m})
         if out is not None and c is not out:
             arrays.copy(out, c)
+        elif out is not None:
+            mark_written(out)
         return c if out is None else out
 
     def takes_in_place(self, inputs: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
 from metasched.runtime.kernel import Kernel
 from metasched.workload import Matmul
 
-# Takes a, b and the bias or None. Returns None, having done nothing, if one of them is not aligned.
+# Takes a, b and the bias or None. Returns None, having done nothing, if one is misaligned or has no memory.
 Shortcut = Callable[[Any, Any, Any], Any]
 
 _NAMES = ("a", "b", "c", "bias", ROWS, WORKSPACE)
@@ -30,11 +30,9 @@ def shortcut(kernel: Kernel, workload: Matmul, arrays: Arrays, shape: tuple[int,
     if not isinstance(arrays, TorchArrays):
         return _on_cpu(kernel, workload, _numpy_address, partial(np.empty, shape, workload.out_type.numpy))
     torch = arrays.torch
-    # `empty_like` is PyTorch's quickest way to allocate, and makes the like of a broadcast scalar dense.
-    model = torch.empty((), dtype=getattr(torch, workload.out_dtype), device=arrays.device).expand(shape)
-    allocate = partial(torch.empty_like, model)
-    if not allocate().is_contiguous():
-        allocate = partial(model.new_empty, shape)
+    # No tensor is kept as a model: the first call may run inside a CUDA graph's memory pool, where
+    # torch.compile allows nothing to outlive it. PyTorch parses separate sizes faster than a tuple.
+    allocate = partial(torch.empty, *shape, dtype=getattr(torch, workload.out_dtype), device=arrays.device)
     if arrays.gpu is None:
         return _on_cpu(kernel, workload, torch.Tensor.data_ptr, allocate)
     return _on_gpu(kernel, workload, torch, allocate)
@@ -50,7 +48,7 @@ def _on_cpu(
 
     def run(a: Any, b: Any, bias: Any) -> Any:
         at_a, at_b, at_bias = address(a), address(b), 0 if bias is None else address(bias)
-        if (at_a | at_b | at_bias) & low_bits:
+        if (at_a | at_b | at_bias) & low_bits or not (at_a and at_b and (at_bias or bias is None)):
             return None
         c = allocate()
         if call is None:
@@ -68,6 +66,7 @@ def _on_gpu(kernel: Kernel, workload: Matmul, torch: Any, allocate: Callable[[],
     from cuda.bindings.driver import cuCtxGetCurrent
 
     from metasched.runtime.cuda_driver import on_gpu, primary_context
+    from metasched.runtime.torch_state import stream_getter
 
     bound, m, workspace_bytes, gpu = (
         kernel.bound,
@@ -76,12 +75,11 @@ def _on_gpu(kernel: Kernel, workload: Matmul, torch: Any, allocate: Callable[[],
         kernel.target.index,
     )
     context = int(primary_context(gpu))
-    # What PyTorch's own compiler calls; the public function takes several microseconds.
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream = stream_getter()
 
     def run(a: Any, b: Any, bias: Any) -> Any:
         at_a, at_b, at_bias = a.data_ptr(), b.data_ptr(), 0 if bias is None else bias.data_ptr()
-        if (at_a | at_b | at_bias) % GPU_ALIGNMENT:
+        if (at_a | at_b | at_bias) % GPU_ALIGNMENT or not (at_a and at_b and (at_bias or bias is None)):
             return None
         if int(cuCtxGetCurrent()[1]) != context:
             with on_gpu(gpu):

@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from oracle import build, kernel_of
 from processes import run
+from untimed import tuned_without_a_race
 
 import metasched
-from metasched import Database, InputError, Kernel, Matmul, Status
-from metasched.dispatch import product, selection
+from metasched import Database, InputError, Kernel, Matmul
+from metasched.dispatch import selection
 from metasched.dispatch.operands import result_shape
 from metasched.dispatch.views import Product
-from metasched.records import Measurement, Race, RaceEntry
 from metasched.runtime.arrays import NumpyArrays
-from metasched.runtime.vendor_calls import default_calls, library_version
 from metasched.shape_files import count_workloads
 
 
@@ -101,14 +101,13 @@ def test_a_miss_warns_once_with_a_command_that_works(db, caplog):
     assert metasched.load(workload, "cpu", db).workload == workload
 
 
-def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch):
+def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch, caplog):
     searches = []
 
     def short_search(*arguments, **options):
         searches.append(metasched.tune(*arguments, trials=1, **options))
 
     monkeypatch.setattr(selection, "tune", short_search)
-    monkeypatch.setattr(product, "library_product", None)
     a, b = numbers(11, 12), numbers(12, 13)
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: metasched.matmul(a, b, db=db, autotune=True), range(4)))
@@ -117,6 +116,7 @@ def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch):
     monkeypatch.setattr(selection, "opened", None)
     results.append(metasched.matmul(a, b, db=db))
     assert len(searches) == 1
+    assert "not tuned" not in caplog.text
     assert all((result == a @ b).all() for result in results)
 
 
@@ -142,14 +142,12 @@ def test_a_failed_search_is_remembered(db, monkeypatch, caplog):
     ],
 )
 def test_gradients(shapes, db):
-    torch = pytest.importorskip("torch")
     operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     with metasched.quiet():
         assert torch.autograd.gradcheck(lambda a, b: metasched.matmul(a, b, db=db), operands)
 
 
 def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
-    torch = pytest.importorskip("torch")
     from metasched.torch import TunedLinear, matmul, tune_linear_layers
 
     linear = torch.nn.Linear(16, 16)
@@ -167,16 +165,6 @@ def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
         torch.library.opcheck(matmul, (x.requires_grad_(), linear.weight.detach().T.requires_grad_(), db))
     with pytest.raises(InputError, match="move one"):
         metasched.matmul(x, numbers(16, 2))
-
-
-def tuned_without_a_race(workload, target, db):
-    """So that the generated kernel runs, even where the library would win."""
-    (candidate,) = metasched.sample(workload, target, 1)
-    with Database(db) as database:
-        timed = Measurement(Status.OK, 1e-6)
-        database.add_trial(
-            workload, target, candidate.space.name, candidate.decisions, timed, trace="", strategy="test"
-        )
 
 
 def test_warm_calls_skip_the_checks_only_for_like_operands(cpu, db, monkeypatch):
@@ -216,7 +204,6 @@ def test_out_of_any_layout(db):
 
 
 def test_tensors_from_many_threads_streams_and_graphs(target, db):
-    torch = pytest.importorskip("torch")
     # K is ragged, so the GPU kernel needs a workspace too.
     workload = Matmul(96, 72, 67, dtype="f16", layout="nt", epilogue="bias")
     tuned_without_a_race(workload, target, db)
@@ -249,28 +236,9 @@ def test_tensors_from_many_threads_streams_and_graphs(target, db):
 
 
 def test_the_gradient_of_a_bias(db):
-    torch = pytest.importorskip("torch")
     operands = [
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4, 5), 5)
     ]
     with metasched.quiet():
         assert torch.autograd.gradcheck(lambda a, b, bias: metasched.matmul(a, b, bias=bias, db=db), operands)
         torch.library.opcheck(metasched.torch.matmul, (*operands[:2], db, False, operands[2]))
-
-
-@pytest.mark.gpu
-def test_a_winning_library_call_ignores_pytorchs_precision_settings(gpu, db, monkeypatch):
-    torch = pytest.importorskip("torch")
-    workload = Matmul(256, 256, 256)
-    tuned_without_a_race(workload, gpu, db)
-    with Database(db) as database:
-        ours = RaceEntry(2.0, None, 0.0, True, database.best(workload, gpu).id)
-        theirs = RaceEntry(1.0, None, 0.0, True, vendor=default_calls(workload, gpu)[0])
-        database.add_race(workload, gpu, Race((ours, theirs), "race", 1, {"vendor": library_version(gpu)}))
-    assert metasched.load(workload, gpu, db).name == "cuBLAS"
-
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    a, identity = torch.rand(256, 256, device="cuda"), torch.eye(256, device="cuda")
-    assert not torch.equal(a @ identity, a)
-    for _ in range(3):  # later calls take the shortcut
-        assert torch.equal(metasched.matmul(a, identity, db=db), a)

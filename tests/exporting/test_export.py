@@ -36,8 +36,6 @@ def store(db, target, workloads):
 
 
 def test_a_library_runs_without_the_tuner_or_the_database(target, db, tmp_path):
-    if target.kind == "cuda":
-        pytest.importorskip("torch")
     store(db, target, WORKLOADS)
     metasched.export(tmp_path / "written", db=db)
     Path(db).unlink()

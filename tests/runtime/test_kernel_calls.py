@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from oracle import assert_close, assert_computes, build, expected_result, kernel_of, make_operands
 
 import metasched
@@ -113,7 +114,6 @@ def test_many_threads(target):
 
 
 def test_torch_tensors(target):
-    torch = pytest.importorskip("torch")
     workload = Matmul(40, 48, 64, dtype="bf16", layout="nt")
     kernel = kernel_for(workload, target)
     a = torch.randint(-2, 3, (40 * 64 + 1,), device=target.kind).bfloat16()[1:].view(40, 64)
@@ -129,7 +129,6 @@ def test_torch_tensors(target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [256, 255], ids=["direct", "with a workspace"])
 def test_callers_stream_and_cuda_graphs(k, gpu, db):
-    torch = pytest.importorskip("torch")
     a, b = (
         torch.zeros(256, k, device="cuda", dtype=torch.float16) for _ in "ab"
     )  # PyTorch starts CUDA first

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from drawing import CPU_SPACES, draw_kernels
 from oracle import build, expected_result, kernel_of, make_operands
 from processes import run
@@ -95,7 +96,6 @@ def test_the_checker_catches_a_kernel_that_ignores_m(cpu):
 
 
 def test_changing_batch_sizes_never_fall_back(target, db, caplog, monkeypatch):
-    torch = pytest.importorskip("torch")
     done = run(
         "tune", "1..40x24x32", "--layout", "nt", "--target", target.kind, "--trials", 1, "--db", db, "--json"
     )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tir_functions as tir
+import torch
 
 import metasched
 from metasched import InputError, NotTunedError, Status, Tuner
@@ -104,7 +105,6 @@ def test_operands_are_taken_as_they_lie(target):
 
 
 def test_torch_tensors_stay_on_their_device(target):
-    torch = pytest.importorskip("torch")
     device = target.kind
     x, y = torch.randn(12, 64, device=device), torch.ones(301, device=device)
     torch.testing.assert_close(built(tir.softmax(), target)(x), x.softmax(1))
