@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from tvm import s_tir
 
-from metasched.functions.ir_json import private_copy
 from metasched.integers import whole_number
+from metasched.kinds.function.ir_json import private_copy
 from metasched.records import Measurement, kernel_key
 from metasched.spaces.base import DesignSpace
 from metasched.strategies.base import Candidate, TuneContext, passes

@@ -42,7 +42,7 @@ class Rig(Protocol):
 
 def make_rig(workload: Matmul | Function, target: Target) -> Rig:
     if isinstance(workload, Function):
-        from metasched.functions.rig import FunctionRig
+        from metasched.kinds.function.rig import FunctionRig
 
         return FunctionRig(workload, target)
     if target.kind == "cpu":

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from metasched.blame import blames_machine
 from metasched.errors import BuildError, DeviceError, MachineError, MetaschedError, summary
-from metasched.functions.executable import load_function
+from metasched.kinds.function.executable import load_function
 from metasched.measure.rig import Rig, Timer, make_rig
 from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact

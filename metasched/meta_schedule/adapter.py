@@ -12,8 +12,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from metasched.database.store import Database, Location
 from metasched.errors import BuildError, InputError, TargetError
-from metasched.functions.wrapping import prim_func, wrap
 from metasched.hardware import resolve_target
+from metasched.kinds.function.wrapping import prim_func, wrap
 from metasched.meta_schedule.conversion import foreign_trial, tuning_record
 from metasched.meta_schedule.targets import device_of
 from metasched.records import Record

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 
 from metasched.errors import BuildError, InputError
-from metasched.functions.wrapping import function_module
+from metasched.kinds.function.wrapping import function_module
 from metasched.meta_schedule.trials import FAILED_SECONDS, ForeignTrial
 from metasched.records import Decisions, Measurement, Record, Status
 from metasched.spaces.base import trace_to_json

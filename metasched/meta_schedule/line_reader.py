@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 
 from metasched.errors import InputError, summary
-from metasched.functions.wrapping import wrap
+from metasched.kinds.function.wrapping import wrap
 from metasched.meta_schedule.conversion import foreign_trial
 from metasched.meta_schedule.targets import device_of
 from metasched.meta_schedule.trials import ForeignTrial

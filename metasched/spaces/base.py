@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from tvm import s_tir
 
 from metasched.errors import BuildError
-from metasched.functions.wrapping import function_module
+from metasched.kinds.function.wrapping import function_module
 from metasched.records import Decisions, kernel_key
 from metasched.runtime.artifact import TensorMap
 from metasched.spaces.matmul_tir import matmul_module

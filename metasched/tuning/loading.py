@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from metasched.database.store import Database, Location, opened
 from metasched.errors import NotTunedError
-from metasched.functions.kernel import FunctionKernel
 from metasched.hardware import resolve_target
+from metasched.kinds.function.kernel import FunctionKernel
 from metasched.measure.builder_pool import BuilderPool
 from metasched.records import Race, Record, Role, VendorCall
 from metasched.runtime.artifact import Artifact

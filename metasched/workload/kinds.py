@@ -24,6 +24,6 @@ def as_workload(value: object) -> Workload:
     tvm = sys.modules.get("tvm")  # whoever has a PrimFunc has imported it
     if tvm is None or not isinstance(value, tvm.ir.BaseFunc | tvm.IRModule):
         raise InputError(f"a workload is a metasched.Matmul or a TIR PrimFunc, not {reprlib.repr(value)}")
-    from metasched.functions.wrapping import wrap
+    from metasched.kinds.function.wrapping import wrap
 
     return wrap(value)

@@ -10,7 +10,7 @@ from oracle import assert_computes, kernel_of
 
 from metasched import Database, Matmul, Status
 from metasched.compiler.builder import Builder
-from metasched.functions.kernel import FunctionKernel
+from metasched.kinds.function.kernel import FunctionKernel
 from metasched.measure.runner_client import RunnerClient
 
 BEST = {  # id: workload, space, microseconds and speed-up

@@ -13,7 +13,7 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from metasched.errors import BuildError, InputError, summary
-from metasched.functions.wrapping import function_module
+from metasched.kinds.function.wrapping import function_module
 from metasched.records import Decisions
 from metasched.spaces.base import UNCOUNTED, DesignSpace, Sketch
 from metasched.spaces.rules.in_place import hide_own_reads

@@ -5,7 +5,7 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from metasched.functions.accesses import find_all
+from metasched.kinds.function.accesses import find_all
 
 
 def hide_own_reads(sch: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import s_tir
 
 from metasched.errors import BuildError, summary
-from metasched.functions.wrapping import function_module
+from metasched.kinds.function.wrapping import function_module
 from metasched.records import Decisions
 from metasched.spaces.rules.space import FunctionSpace
 from metasched.target import Target

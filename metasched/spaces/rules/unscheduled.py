@@ -6,8 +6,8 @@ import tvm
 from tvm import s_tir, tirx
 
 from metasched.errors import BuildError, summary
-from metasched.functions.accesses import find_all
-from metasched.functions.wrapping import function_module
+from metasched.kinds.function.accesses import find_all
+from metasched.kinds.function.wrapping import function_module
 from metasched.records import Decisions
 from metasched.spaces.rules.in_place import hide_own_reads
 from metasched.spaces.rules.space import FunctionSpace

@@ -12,11 +12,11 @@ import metasched
 from metasched import Status, TuningError
 from metasched.compiler.builder import Builder
 from metasched.compiler.function import compile_function
-from metasched.functions.accesses import Body
-from metasched.functions.executable import load_function
-from metasched.functions.indices import Indices
-from metasched.functions.inputs import CASES, Inputs
-from metasched.functions.rig import FunctionRig
+from metasched.kinds.function.accesses import Body
+from metasched.kinds.function.executable import load_function
+from metasched.kinds.function.indices import Indices
+from metasched.kinds.function.inputs import CASES, Inputs
+from metasched.kinds.function.rig import FunctionRig
 from metasched.measure.runner import Runner
 from metasched.records import Role, VendorCall
 from metasched.spaces import SPACES, Program

@@ -8,7 +8,7 @@ import torch
 import metasched
 from metasched import InputError, NotTunedError, Status, Tuner
 from metasched.compiler.builder import Builder
-from metasched.functions.kernel import FunctionKernel
+from metasched.kinds.function.kernel import FunctionKernel
 from metasched.spaces.base import trace_as_python
 from metasched.workload import as_workload
 

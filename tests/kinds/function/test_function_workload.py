@@ -11,7 +11,7 @@ from tvm import relax, te, topi
 from tvm.script import tirx as T
 
 from metasched import InputError, Matmul
-from metasched.functions.wrapping import prim_func
+from metasched.kinds.function.wrapping import prim_func
 from metasched.workload import as_workload, workload_from_description
 
 

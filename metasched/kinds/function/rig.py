@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from metasched.errors import TuningError
-from metasched.functions.guarded import Guarded
-from metasched.functions.inputs import CASES, Inputs
-from metasched.functions.reference import Expected, Reference, distance
+from metasched.kinds.function.guarded import Guarded
+from metasched.kinds.function.inputs import CASES, Inputs
+from metasched.kinds.function.reference import Expected, Reference, distance
 from metasched.measure.cases import Case, Verdict
 from metasched.measure.cpu_rig import CpuRig
 from metasched.measure.cpu_timer import CpuTimer
@@ -172,6 +172,6 @@ class FunctionRig:
 def _open_device(target: Target) -> Device:
     if target.kind == "cpu":
         return _Cpu(target)
-    from metasched.functions.gpu_device import Gpu
+    from metasched.kinds.function.gpu_device import Gpu
 
     return Gpu(target)

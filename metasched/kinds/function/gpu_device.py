@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from cuda.bindings import driver
 
-from metasched.functions.guarded import Guarded
+from metasched.kinds.function.guarded import Guarded
 from metasched.measure.cases import POISON
 from metasched.measure.gpu_rig import GpuRig
 from metasched.measure.gpu_timer import GpuTimer

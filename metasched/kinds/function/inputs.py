@@ -6,9 +6,9 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from metasched.functions.accesses import Body, find_all, operator_name
-from metasched.functions.indices import Indices
-from metasched.functions.wrapping import prim_func
+from metasched.kinds.function.accesses import Body, find_all, operator_name
+from metasched.kinds.function.indices import Indices
+from metasched.kinds.function.wrapping import prim_func
 from metasched.measure.cases import Case
 from metasched.workload import Function
 from metasched.workload.function import Parameter, Use

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from metasched.errors import InputError
-from metasched.functions.executable import load_function
-from metasched.functions.tensors import Tensors
+from metasched.kinds.function.executable import load_function
+from metasched.kinds.function.tensors import Tensors
 from metasched.records import Record
 from metasched.runtime.arrays import check_reachable, mark_written
 from metasched.runtime.artifact import WORKSPACE, Artifact
@@ -140,9 +140,9 @@ def _index_limits(workload: Function) -> dict[int, int]:
     """The greatest value of each parameter that is a subscript, by its place."""
     if not any("int" in each.dtype and not each.written for each in workload.parameters):
         return {}
-    from metasched.functions.accesses import Body
-    from metasched.functions.indices import Indices
-    from metasched.functions.wrapping import prim_func
+    from metasched.kinds.function.accesses import Body
+    from metasched.kinds.function.indices import Indices
+    from metasched.kinds.function.wrapping import prim_func
 
     function = prim_func(workload)
     bounds = Indices(function, Body(function)).required_bounds()

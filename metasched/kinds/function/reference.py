@@ -16,12 +16,12 @@ import tvm
 from metasched.compiler.function import taking_addresses
 from metasched.compiler.llvm import compile_for_cpu
 from metasched.errors import TuningError
-from metasched.functions.accesses import find_all, operator_name
-from metasched.functions.guarded import Guarded
-from metasched.functions.inputs import EXACT, Inputs
-from metasched.functions.ir_json import edited
-from metasched.functions.wrapping import prim_func
 from metasched.hardware import host_cpu, usable_cpus
+from metasched.kinds.function.accesses import find_all, operator_name
+from metasched.kinds.function.guarded import Guarded
+from metasched.kinds.function.inputs import EXACT, Inputs
+from metasched.kinds.function.ir_json import edited
+from metasched.kinds.function.wrapping import prim_func
 from metasched.measure.cases import Case
 from metasched.runtime.cpu import CpuExecutable
 from metasched.spaces.base import Program

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from metasched.functions.accesses import Access, Body, find_all
+from metasched.kinds.function.accesses import Access, Body, find_all
 
 Bounds = dict[Any, tuple[int, int]]  # by parameter: its least and its greatest value
 
