@@ -4,7 +4,8 @@ PyTorch has no public, cheap way to ask, so this module holds every private name
 uses. They are all looked up on import, so a release that drops one fails here and not with a wrong number.
 """
 
-from operator import attrgetter
+from functools import reduce
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -46,17 +47,13 @@ _TRACING_MODES = [_private(f"_C._TorchDispatchModeKey.{name}") for name in ("FAK
 _private("autograd.forward_ad._current_level")
 _DefaultDevice = _private("utils._device.DeviceContext")
 
-
-def _key_bits(*names: str) -> int:
-    bits = 0
-    for name in names:
-        bits |= _KeySet(getattr(_Key, name)).raw_repr()
-    return bits
-
-
 # Any other dispatch key changes what the memory means: sparse, nested, negated, batched, and so on.
-_PLAIN_BITS = _key_bits(
-    "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
+_PLAIN_KEYS = reduce(
+    or_,
+    (
+        _KeySet(getattr(_Key, name))
+        for name in ("CPU", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+    ),
 )
 
 
@@ -111,7 +108,9 @@ def traced() -> bool:
 
 def readable(tensor: Any) -> bool:
     """Whether the tensor's address, shape, strides and dtype say all there is to know of its values."""
-    if _dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS:
+    # The difference ignores which backend a key is for, so the keys of the CPU stand for CUDA's too.
+    others = _dispatch_keys(tensor) - _PLAIN_KEYS
+    if others.highestPriorityTypeId() != _Key.Undefined or not (tensor.is_cpu or tensor.is_cuda):
         return False
     # FSDP frees the storage of a parameter and keeps its shape.
     return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
@@ -122,7 +121,7 @@ def has_tangent(tensor: Any) -> bool:
 
 
 # Whether a tensor differs from a plain one that has the same type, shape, strides, dtype and device, and
-# an address too. This takes a fifth of the time of `readable`. Later releases have no named tensors.
+# an address too. This is much quicker than `readable`. Later releases have no named tensors.
 disguised = torch.Tensor.is_neg
 if hasattr(torch.Tensor, "has_names"):
 

@@ -14,7 +14,9 @@ import metasched
 from metasched import Matmul
 from metasched.torch import TunedLinear
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning"
+)
 
 LAYER = functools.partial(Matmul, 8, 16, 32, layout="nt", epilogue="bias")
 WORKLOADS = [
@@ -176,6 +178,8 @@ def setting(owner, name, value):
     backends = torch.backends
     new = {each: each.fp32_precision for each in (backends, backends.cuda.matmul, backends.mkldnn.matmul)}
     try:
+        for each in new:
+            each.fp32_precision = "none"  # only then does a backend follow the general setting
         setattr(owner, name, value) if owner else torch.set_float32_matmul_precision(value)
         yield
     finally:

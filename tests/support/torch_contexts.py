@@ -265,6 +265,7 @@ def a_distributed_weight(layer, x):
     # One rank exchanges nothing, so it needs no real backend.
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
-        return parallelize_module(layer, init_device_mesh(x.device.type, (1,)), ColwiseParallel())(x) + 0
+        mesh = init_device_mesh(x.device.type, (1,))
+        return parallelize_module(layer, mesh, ColwiseParallel(), src_data_rank=None)(x) + 0
     finally:
         distributed.destroy_process_group()
