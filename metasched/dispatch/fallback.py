@@ -52,10 +52,11 @@ def library_call(a: Any, b: Any, bias: Any) -> Callable[[Any, Any, Any], Any]:
         return _numpy_as_it_is if a.dtype in (np.float32, np.float64) else numpy_product
     if a.dtype in widened_by_torch():
         return torch_product
-    matmul, addmm = sys.modules["torch"].matmul, sys.modules["torch"].addmm
+    torch, matrices = sys.modules["torch"], a.ndim == b.ndim == 2
+    matmul, addmm = torch.mm if matrices else torch.matmul, torch.addmm
     if bias is None:
         return lambda a, b, bias: matmul(a, b)
-    return (lambda a, b, bias: addmm(bias, a, b)) if a.ndim == b.ndim == 2 else _torch_as_it_is
+    return (lambda a, b, bias: addmm(bias, a, b)) if matrices else _torch_as_it_is
 
 
 def deliver(result: Any, out: Any, accumulate: bool) -> Any:

@@ -41,7 +41,7 @@ def matmul(
             if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
                 return compiled_matmul(a, b, bias, out, accumulate, db, autotune)
             return torch.compiler.disable(_any_product)(a, b, bias, out, accumulate, db, autotune)
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        if type(a) is not ndarray and isinstance(a, torch.Tensor):
             return _tensor_matmul()(a, b, bias, out, accumulate, db, autotune)
     if type(a) is type(b) is ndarray and out is None and (bias is None or type(bias) is ndarray):
         of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)

@@ -11,11 +11,19 @@ from metasched.runtime.torch_state import disguised, fp32_precision, readable
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 _FLOAT32 = torch.float32
+_LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _STRICT = ("none", "ieee")
 
 
 def plain(*tensors: Any) -> bool:
     return all(each is None or (type(each) in PLAIN_TYPES and readable(each)) for each in tensors)
+
+
+def is_layer(weight: Any, bias: Any) -> bool:
+    """Whether a layer means what our product does. It widens no int8, and may broadcast its bias."""
+    if weight.dtype not in _LAYER_DTYPES or weight.ndim != 2:
+        return False
+    return bias is None or bool(bias.shape == weight.shape[:1])
 
 
 def plain_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: bool, linear: bool) -> Any:
@@ -38,7 +46,7 @@ def plain_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: 
                 return c
     except RuntimeError:  # a sparse or nested tensor has no strides or no address
         key = None
-    if not plain(a, b, bias):
+    if not plain(a, b, bias) or (linear and not is_layer(b, bias)):
         return torch.nn.functional.linear(a, b, bias) if linear else torch_product(a, b, bias)
     if linear:
         return _checked(a, b.t(), bias, None, False, db, autotune, key, torch.nn.functional.linear)

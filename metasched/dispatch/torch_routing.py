@@ -14,13 +14,19 @@ from metasched.database.store import Database, Location
 from metasched.dispatch.fallback import deliver, torch_product
 from metasched.dispatch.operands import as_array, is_tensor
 from metasched.dispatch.torch_op import autocast, dense, needs_gradient, operator
-from metasched.dispatch.torch_product import PLAIN_TYPES, plain, plain_product, product_into, pytorch_into
+from metasched.dispatch.torch_product import (
+    PLAIN_TYPES,
+    is_layer,
+    plain,
+    plain_product,
+    product_into,
+    pytorch_into,
+)
 from metasched.errors import InputError
 from metasched.runtime import torch_state
 from metasched.runtime.arrays import OperandError
 from metasched.runtime.torch_state import watched
 
-_LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 
 
@@ -32,7 +38,7 @@ def tensor_matmul(
     a, b, bias, out = operands = [as_array(each) for each in (a, b, bias, out)]
     if any(isinstance(each, torch.fx.Proxy) for each in operands):
         return deliver(_through_operator(a, b, bias, db, autotune), out, accumulate)
-    if not all(each is None or is_tensor(each) for each in operands):
+    if b is None or not all(each is None or is_tensor(each) for each in operands):
         raise OperandError("some operands are torch tensors and some are not; move one of them")
     if out is None:
         c = _watched_product(a, b, bias, db, autotune, False)
@@ -60,16 +66,11 @@ def linear(x: Any, weight: Any, bias: Any, db: str | None) -> Any:
     """`torch.nn.functional.linear`, which gets the very arguments whenever no kernel of ours can serve."""
     c = None
     if _is_dynamo_compiling():
-        if _compilable(x, weight, bias) and _is_layer(x, weight, bias):
+        if _compilable(x, weight, bias) and is_layer(weight, bias):
             c = operator(x, weight.t(), db, False, bias)
     elif _direct(x, weight, bias):
-        # The checks of `metasched.matmul` are stricter than PyTorch's: a bias may broadcast, for one.
-        try:
-            if weight.dtype in _LAYER_DTYPES and weight.ndim == 2:
-                return plain_product(x, weight, bias, db, False, True)
-        except OperandError:
-            pass
-    elif not torch_state.jit_tracing() and dense(x, weight, bias) and _is_layer(x, weight, bias):
+        return plain_product(x, weight, bias, db, False, True)
+    elif not torch_state.jit_tracing() and dense(x, weight, bias) and is_layer(weight, bias):
         c = _watched_product(x, weight, bias, db, False, True)
     return torch.nn.functional.linear(x, weight, bias) if c is None else c
 
@@ -78,6 +79,7 @@ def _direct(a: Any, b: Any, bias: Any) -> bool:
     return (
         type(a) in PLAIN_TYPES
         and type(b) in PLAIN_TYPES
+        and b is not None
         and type(bias) in PLAIN_TYPES
         and not watched()
         and not (
@@ -117,12 +119,6 @@ def _left_to_pytorch(*tensors: Any) -> bool:
 
 def _compilable(a: Any, b: Any, bias: Any) -> bool:
     return dense(a, b, bias) and not torch_state.transformed()
-
-
-def _is_layer(x: Any, weight: Any, bias: Any) -> bool:
-    if weight.dtype not in _LAYER_DTYPES or weight.ndim != 2:
-        return False
-    return bias is None or bool(bias.shape == weight.shape[:1])
 
 
 def _refuse_gradients(a: Any, b: Any, bias: Any, out: Any) -> None:

@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import metasched
 from metasched import InputError, Matmul
-from metasched.functions.kernel import FunctionKernel
+from metasched.kinds.function.kernel import FunctionKernel
 from metasched.workload import as_workload
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
