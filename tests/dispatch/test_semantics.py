@@ -281,3 +281,31 @@ def test_numpy_subclasses(disguise, place, cpu, tuned, databases, launches):
     assert type(found) is type(expected)
     np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), strict=True)
     np.testing.assert_array_equal(np.ma.getmask(found), np.ma.getmask(expected))
+
+
+def test_layers_that_only_pytorch_can_run(target, db):
+    layer, x = layer_of(TunedLinear, db, target.kind).requires_grad_(False), whole(8, 32, device=target.kind)
+    layer.bias.data = layer.bias[:1]  # it broadcasts
+    assert_same(layer(x), nn.Linear.forward(layer, x))
+    layer.bias, layer.weight.data, x = None, layer.weight.cpu().char() * 50, x.cpu().char()  # it overflows
+    assert_same(layer(x), nn.Linear.forward(layer, x))
+
+
+def test_mapped_files_are_plain_arrays(cpu, databases, launches, tmp_path):
+    a, out = (np.memmap(tmp_path / str(n), np.float32, "w+", shape=(8, n)) for n in (32, 16))
+    a[...], b = whole(8, 32).numpy(), whole(16, 32).numpy().T
+    launches.clear()
+    assert metasched.matmul(a, b, out=out, db=databases(cpu, True)) is out
+    np.testing.assert_array_equal(out, a @ b)
+    assert len(launches) == 1
+
+
+def test_a_repeated_miss_skips_the_checks_and_still_warns_after_quiet(tmp_path, caplog, monkeypatch):
+    a, db = whole(3, 19), tmp_path / "tuning.db"
+    with metasched.quiet():
+        metasched.matmul(a, a.T, db=db)
+    assert not caplog.messages
+    metasched.matmul(a, a.T, db=db)
+    assert len(caplog.messages) == 1
+    monkeypatch.setattr("metasched.dispatch.product.check_operands", None)
+    assert_same(metasched.matmul(a, a.T, db=db), a @ a.T)
