@@ -16,7 +16,6 @@ from train_prior import read_compressed, training_set, write_compressed
 from metasched import Matmul, Status, Target, Tuner
 from metasched.records import Measurement, kernel_key
 from metasched.spaces import SPACES, Sketch, matmul_module, trace_spaces
-from metasched.spaces.hopper import Hopper
 from metasched.strategies import STRATEGIES, TuneContext
 
 RECORDED = Path(__file__).parent / "offline_spaces.json.gz"
@@ -33,7 +32,7 @@ KERNELS, SEEDS, TRIALS, CLOSE = 300, 20, 96, 1.03
 
 def reduced_space(sketches):
     """Still the built-in space to the kernel cache and the prior, but with these sketches only."""
-    space = Hopper()
+    space = SPACES["hopper"]
     space.sketches = lambda workload, target: sketches
     return space
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
+from metasched.codegen.fast_math import expand_for_cpu
 from metasched.errors import ToolchainError
 from metasched.runtime.artifact import Artifact
 from metasched.spaces.base import Program
-from metasched.spaces.fast_math import expand_for_cpu
 from metasched.target import Target
 
 _HOST_SOURCE = Path(__file__).parent.parent / "runtime/cpu_host.c"

@@ -10,10 +10,10 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from metasched.codegen.parameters import with_pointer_parameters
 from metasched.compiler.llvm import compile_for_cpu
 from metasched.runtime.cpu import CpuExecutable
 from metasched.spaces import Program
-from metasched.spaces.matmul_tir import with_pointer_parameters
 from metasched.target import Target
 
 _CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from metasched.errors import InputError
-from metasched.spaces.async_copy import AsyncFma, AsyncMma
+from metasched.kinds.matmul.spaces.async_copy import AsyncFma, AsyncMma
+from metasched.kinds.matmul.spaces.cpu_dot import CpuDot
+from metasched.kinds.matmul.spaces.cpu_packed import CpuPacked
+from metasched.kinds.matmul.spaces.cuda_cores import CudaCores
+from metasched.kinds.matmul.spaces.gemv import Gemv
+from metasched.kinds.matmul.spaces.hopper import Hopper
+from metasched.kinds.matmul.tir import matmul_module
 from metasched.spaces.base import DesignSpace, Program, Sketch, Space, module_of, trace_spaces
-from metasched.spaces.cpu_dot import CpuDot
-from metasched.spaces.cpu_packed import CpuPacked
-from metasched.spaces.cuda_cores import CudaCores
-from metasched.spaces.gemv import Gemv
-from metasched.spaces.hopper import Hopper
-from metasched.spaces.matmul_tir import matmul_module
 from metasched.spaces.rules import Recorded, Rules, Unscheduled
 
 SPACES: dict[str, Space] = {

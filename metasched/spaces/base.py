@@ -14,9 +14,9 @@ from tvm import s_tir
 
 from metasched.errors import BuildError
 from metasched.kinds.function.wrapping import function_module
+from metasched.kinds.matmul.tir import matmul_module
 from metasched.records import Decisions, kernel_key
 from metasched.runtime.artifact import TensorMap
-from metasched.spaces.matmul_tir import matmul_module
 from metasched.target import Target
 from metasched.workload import Function, Matmul, Workload
 

@@ -2,50 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from metasched.spaces.matmul_tir import with_pointer_parameters
+from metasched.codegen.parameters import with_pointer_parameters
 from metasched.spaces.run_time_rows import skip_rows_past_m
-from metasched.workload import Matmul
 
 _STACK_ELEMENTS = 1024
-
-
-@dataclass(frozen=True)
-class Stages:
-    """The blocks of a matmul, whether or not it was padded."""
-
-    load_a: Any
-    load_b: Any
-    product: Any
-    store: Any
-
-
-def pad_to_tiles(sch: Any, workload: Matmul, rows: int, columns: int, depth: int) -> Stages:
-    """Rounds M, N and K up to whole tiles. The loads fill in zeros, and the store skips the excess."""
-    ragged_m, ragged_n, ragged_k = workload.m % rows, workload.n % columns, workload.k % depth
-    product = sch.get_sblock("product")
-    if ragged_m or ragged_n or ragged_k:
-        sch.pad_einsum(product, [1, rows, columns, depth])
-
-    def load(name: str, buffer: str, padded: int) -> Any:
-        if not padded:
-            return sch.get_sblock(name)
-        sch.compute_inline(sch.get_sblock(name))
-        return sch.get_sblock(f"{buffer}_pad")
-
-    load_a, load_b = (
-        load("load_a", "left", ragged_m or ragged_k),
-        load("load_b", "right", ragged_k or ragged_n),
-    )
-    if ragged_m or ragged_n:
-        sch.compute_inline(sch.get_sblock("total_pad"))
-    return Stages(load_a, load_b, product, sch.get_sblock("store"))
 
 
 def finish(function: Any) -> Any:

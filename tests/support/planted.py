@@ -6,8 +6,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from metasched.codegen.parameters import with_pointer_parameters
 from metasched.spaces import Program, Sketch, Space
-from metasched.spaces.matmul_tir import with_pointer_parameters
 
 FAULTS = [
     "none",

@@ -1,0 +1,95 @@
+"""All threads of a block copy the inputs into a ring of stages in shared memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from metasched.codegen.emit import Expr, Thread, all_of, loop, ptx, sync_block, u32, variable, when
+from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.values import VECTOR_BYTES, global_address, wide
+from metasched.integers import ceil_div
+
+_VECTORS_A_ROW = ROW_BYTES // VECTOR_BYTES
+
+
+class AsyncLoader:
+    """Copies one buffer, 16 bytes a thread at a time. `cp.async` writes zeros for bytes past an edge."""
+
+    def __init__(self, tile: SharedTile, thread: Thread, threads: int, group: Expr, first: Expr) -> None:
+        self.tile, self.first, self.rows_at_once = tile, first, threads // _VECTORS_A_ROW
+        self.row = thread.index // _VECTORS_A_ROW
+        self.column = thread.index % _VECTORS_A_ROW * (VECTOR_BYTES // tile.source.size)
+        source = tile.source
+        self.stored_rows = thread.rows(source.stored.rows) if source.run_time_rows else source.stored.rows
+        row, column = tile.stored_order(first, 0)
+        self.source = variable(
+            "source", tile.source.address(thread, group, row + self.row, column + self.column)
+        )
+        self.place = variable("place", u32(tile.offset(*tile.stored_order(self.row, self.column))))
+
+    def load(self, step: Expr, memory: Expr) -> None:
+        tile, stored, size = self.tile, self.tile.source.stored, self.tile.source.size
+        height, width = tile.stored_order(tile.extent, tile.tile_k)
+        top, left = tile.stored_order(self.first, step * tile.tile_k)
+        down, across = tile.stored_order(0, wide(step) * tile.tile_k)
+        source = variable("from", global_address(self.source, down * stored.pitch + across, size))
+        for box in range(tile.boxes):
+            for sweep in range(ceil_div(height, self.rows_at_once)):
+                row, column = sweep * self.rows_at_once, box * tile.row_elements
+                count: Expr = VECTOR_BYTES
+                if stored.columns % width:
+                    left_over = tirx.min(stored.columns - (left + column + self.column), VECTOR_BYTES // size)
+                    count = tirx.max(left_over, 0) * size
+                if stored.rows % height or tile.source.run_time_rows:
+                    count = tirx.Select(top + row + self.row < self.stored_rows, count, 0)
+                in_tile = all_of(
+                    row + self.rows_at_once <= height or self.row + row < height,
+                    column + tile.row_elements <= width or self.column + column < width,
+                )
+                with when(in_tile):
+                    ptx(
+                        "cp.async.cg.shared.global.L2::128B",
+                        tile.moved(memory + self.place, *tile.stored_order(row, column)),
+                        global_address(source, row * stored.pitch + column, size),
+                        VECTOR_BYTES,
+                        *([] if isinstance(count, int) else [u32(count)]),
+                    )
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The stages in shared memory. One is being read while the others are on their way."""
+
+    thread: Thread
+    stage: Stage
+    stages: int
+    steps: int
+    loaders: Mapping[str, AsyncLoader]  # by the name of their buffer
+
+    def addresses(self, step: Expr) -> dict[str, Expr]:
+        """Where each buffer of a step lies."""
+        start = variable(
+            "stage", self.thread.shared + u32(step) % u32(self.stages) * u32(self.stage.byte_count)
+        )
+        return {name: start + u32(self.stage.offset(name)) for name in self.stage.buffers}
+
+    def fill(self) -> None:
+        """Requests every stage but one."""
+        with loop("step", self.stages - 1) as step:
+            self._request(step)
+
+    def refill(self, step: Expr) -> None:
+        """Requests the step that takes the place of the one before `step`."""
+        self._request(step + self.stages - 1)
+
+    def _request(self, step: Expr) -> None:
+        with when(step < self.steps):
+            for name, address in self.addresses(step).items():
+                self.loaders[name].load(step, address)
+        ptx("cp.async.commit_group")  # even an empty group, so that the count below always holds
+
+    def await_oldest(self) -> None:
+        """Afterwards all of it has landed, and every warp is done with the stage that is refilled next."""
+        ptx("cp.async.wait_group", self.stages - 2)
+        sync_block()

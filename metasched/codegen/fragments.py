@@ -1,0 +1,79 @@
+"""A warp's sums in the layout that `mma` and `wgmma` share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from metasched.codegen.emit import Expr, assign, cast, registers, unrolled
+from metasched.codegen.output import Output
+from metasched.codegen.tile_scheduler import Tile
+
+FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """`blocks` by `groups` fragments of 16 x 8. In each, lane `l` holds the columns `l % 4 * 2` and the
+    next, of the rows `l // 4` and 8 further.
+    """
+
+    values: Any
+    dtype: str
+    blocks: int
+    groups: int
+    block_step: int  # rows from one block to the next
+
+    @classmethod
+    def allocate(cls, name: str, dtype: str, blocks: int, columns: int, block_step: int) -> Self:
+        groups = columns // FRAGMENT_COLUMNS
+        stored = "uint32" if dtype == "int32" else dtype  # as TVM's PTX table wants
+        return cls(registers(name, blocks * groups * 4, stored), dtype, blocks, groups, block_step)
+
+    @property
+    def count(self) -> int:
+        return self.blocks * self.groups * 4
+
+    def places(self, block: Expr, group: Expr) -> list[Expr]:
+        """A fragment's registers, to be written."""
+        return [self.values[(block * self.groups + group) * 4 + index] for index in range(4)]
+
+    def fragment(self, block: Expr, group: Expr) -> list[Expr]:
+        return [cast(place, self.dtype) for place in self.places(block, group)]
+
+    def runs(self, group: Expr) -> list[list[Expr]]:
+        """This lane's pairs in one group of columns, in the order of `rows`."""
+        fragments = [self.fragment(block, group) for block in range(self.blocks)]
+        return [pair for fragment in fragments for pair in (fragment[:2], fragment[2:])]
+
+    def rows(self, tile: Tile, lane: Expr) -> list[Expr]:
+        first = tile.row + lane // 4
+        return [first + block * self.block_step + half for block in range(self.blocks) for half in (0, 8)]
+
+    @staticmethod
+    def column(tile: Tile, lane: Expr, group: Expr) -> Expr:
+        return tile.column + group * FRAGMENT_COLUMNS + lane % 4 * 2
+
+    def clear(self) -> None:
+        with unrolled("i", self.count) as index:
+            assign(self.values[index], 0)
+
+    def combine(self, other: "Fragments", operation: Callable[[Expr, Expr], Expr]) -> None:
+        """Replaces each value with `operation` of it and its partner in accumulators of the same shape."""
+        with unrolled("i", self.count) as index:
+            assign(self.values[index], operation(self.values[index], other.values[index]))
+
+    def finished(self, output: Output, tile: Tile) -> Self:
+        """Applies the epilogue. All its loads come before any store, so that they can overlap."""
+        epilogue, lane = output.epilogue, output.thread.lane
+        if not epilogue.steps:
+            return self
+        columns = self.groups * FRAGMENT_COLUMNS
+        done = self.allocate("finished", epilogue.dtype.name, self.blocks, columns, self.block_step)
+        with unrolled("group", self.groups) as group:
+            column = self.column(tile, lane, group)
+            results = output.finish(tile, self.rows(tile, lane), column, self.runs(group))
+            for block in range(self.blocks):
+                values = results[2 * block] + results[2 * block + 1]
+                for place, value in zip(done.places(block, group), values, strict=True):
+                    assign(place, value)
+        return done

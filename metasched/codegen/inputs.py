@@ -1,0 +1,138 @@
+"""The two inputs as a GPU kernel reads them, and the copy that makes an awkward one readable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+
+from metasched.codegen.emit import (
+    Expr,
+    Grid,
+    Thread,
+    await_previous_kernel,
+    build_kernel,
+    cast,
+    either,
+    variable,
+    when,
+)
+from metasched.codegen.values import VECTOR_BYTES, global_address, join_bits, load_words, store_words, wide
+from metasched.integers import ceil_div, round_up
+from metasched.runtime.artifact import ROWS, WORKSPACE
+from metasched.workload import Operand
+
+_COPY_THREADS = 256
+_LINE_BYTES = 128  # rows that start on a cache line are fetched in the fewest requests
+
+
+@dataclass(frozen=True)
+class Input:
+    """An operand of a product, as it lies in global memory."""
+
+    stored: Operand  # its name is the buffer's
+    k_major: bool  # stored rows run along K
+    byte_offset: int = 0
+    run_time_rows: bool = False  # only the call's M of the stored rows exist
+
+    @property
+    def size(self) -> int:
+        return self.stored.dtype.size
+
+    @property
+    def extent(self) -> int:
+        """The size across K, which is M for A and N for B."""
+        return self.stored.rows if self.k_major else self.stored.columns
+
+    def address(self, thread: Thread, batch: Expr, row: Expr, column: Expr) -> Expr:
+        base = thread.addresses[self.stored.name] + cast(self.byte_offset, "uint64")
+        if self.run_time_rows:
+            row = tirx.min(row, thread.rows(self.stored.rows) - 1)
+        # The column always counts: an operand of one column is still padded to a whole vector.
+        offset = self.stored.offset(wide(batch), wide(row), 0) + wide(column)
+        return global_address(base, offset, self.size)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A and B with rows on 16-byte boundaries, as TMA and cp.async need; copied where they are not."""
+
+    a: Input
+    b: Input
+    copies: tuple[tuple[Input, Input], ...]  # (from, to)
+    workspace_bytes: int
+
+    @classmethod
+    def plan(cls, a: Input, b: Input, k_major: bool | None = None) -> "Inputs":
+        """`k_major` says which way rows must run, if the kernel cannot take both."""
+        chosen, copies, used = [], [], 0
+        for source in (a, b):
+            stored = source.stored
+            turn = k_major not in (None, source.k_major)
+            if turn or not stored.rows_aligned(VECTOR_BYTES):
+                rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)
+                boundary = _LINE_BYTES if columns * source.size > _LINE_BYTES else VECTOR_BYTES
+                pitch = round_up(columns, boundary // source.size)
+                padded = Operand(
+                    WORKSPACE, stored.dtype, source.stored.batch, rows, columns, pitch, rows * pitch, 3
+                )
+                copies.append((source, Input(padded, source.k_major != turn, used)))
+                used += round_up(padded.batch * padded.stride * source.size, 256)
+                source = copies[-1][1]
+            chosen.append(source)
+        return cls(chosen[0], chosen[1], tuple(copies), used)
+
+    def copy_kernels(self, name: str, pdl: int) -> dict[str, Any]:
+        """The kernel that must run first, if any."""
+        if not self.copies:
+            return {}
+        blocks = [ceil_div(_vectors(copy), _COPY_THREADS) for _, copy in self.copies]
+
+        def body(thread: Thread) -> None:
+            await_previous_kernel(pdl)
+            jobs = [
+                partial(_copy, thread, *pair, thread.block - sum(blocks[:index]))
+                for index, pair in enumerate(self.copies)
+            ]
+            either(thread.block < blocks[0], *jobs) if len(jobs) == 2 else jobs[0]()
+
+        buffers = [*(source.stored.name for source, _ in self.copies), WORKSPACE]
+        buffers += [ROWS] * self.copies[0][0].run_time_rows
+        grid = Grid(sum(blocks), _COPY_THREADS, blocks_per_sm=4, dependent=bool(pdl))
+        return {f"{name}_repack": build_kernel(grid, buffers, [], body)}
+
+
+def _row_vectors(copy: Input) -> int:
+    return ceil_div(copy.stored.columns * copy.size, VECTOR_BYTES)
+
+
+def _vectors(copy: Input) -> int:
+    return copy.stored.batch * copy.stored.rows * _row_vectors(copy)
+
+
+def _copy(thread: Thread, source: Input, copy: Input, block: Expr) -> None:
+    """Each thread gathers one vector of the copy, element by element."""
+    turn = source.k_major != copy.k_major
+    rows, vectors, per_vector = copy.stored.rows, _row_vectors(copy), VECTOR_BYTES // copy.size
+    index_type = "uint32" if _vectors(copy) < 2**31 else "uint64"
+    index = variable("index", cast(block, index_type) * _COPY_THREADS + cast(thread.index, index_type))
+    with when(index < cast(_vectors(copy), index_type)):
+        # Neighbouring threads read neighbouring addresses.
+        places = _digits(index, (rows, vectors) if turn else (vectors, rows), index_type)
+        row, vector, batch = places if turn else (places[1], places[0], places[2])
+        pieces: list[Expr] = []
+        for element in range(per_vector):
+            column = tirx.min(vector * per_vector + element, copy.stored.columns - 1)  # padding is never used
+            at = source.address(thread, batch, *((column, row) if turn else (row, column)))
+            pieces += load_words("global", at, copy.size)
+        words = join_bits(pieces, min(copy.size, 4))
+        store_words("global", copy.address(thread, batch, row, vector * per_vector), words, VECTOR_BYTES)
+
+
+def _digits(index: Expr, radices: Sequence[int], index_type: str) -> list[Expr]:
+    digits = []
+    for radix in radices:
+        digits.append(variable("digit", index % cast(radix, index_type), "int32"))
+        index = index // cast(radix, index_type)
+    return [*digits, variable("digit", index, "int32")]

@@ -1,0 +1,134 @@
+"""The output as a kernel sees it: the fused epilogue, and guarded writes to C."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from metasched.codegen.emit import Expr, Thread, all_of, ptx, strided, when
+from metasched.codegen.shared_tile import ROW_BYTES
+from metasched.codegen.tile_scheduler import Tile
+from metasched.codegen.tir_math import apply_epilogue
+from metasched.codegen.values import (
+    VECTOR_BYTES,
+    GpuMath,
+    global_address,
+    load_words,
+    pack,
+    store_words,
+    unpack,
+    wide,
+)
+from metasched.integers import ceil_div
+from metasched.workload import DType, Operand, Step
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """All that happens between the sums and memory."""
+
+    steps: tuple[Step, ...]
+    operands: tuple[Operand, ...]  # what the steps read
+    dtype: DType  # in which they are computed
+    c: Operand  # where the results go
+
+
+@dataclass(frozen=True)
+class Output:
+    """Rows and columns are the kernel's: with `swap_ab` it computes the transpose of C.
+
+    A *run* is a few neighbouring columns of one row, and starts on a multiple of its length.
+    """
+
+    epilogue: Epilogue
+    thread: Thread
+    swap_ab: bool
+    reach: tuple[int, int]  # the rows and columns that all tiles together cover
+
+    def _edge(self, tile: Tile, axis: int) -> Expr:
+        """Where the rows or the columns end; None if no tile reaches past that."""
+        extent = self.epilogue.c.columns if axis != self.swap_ab else tile.valid_rows
+        return None if isinstance(extent, int) and self.reach[axis] <= extent else extent
+
+    def inside(self, tile: Tile, row: Expr, column: Expr) -> Expr:
+        edges = zip((row, column), (self._edge(tile, 0), self._edge(tile, 1)), strict=True)
+        return all_of(*(at < edge for at, edge in edges if edge is not None))
+
+    def address(self, operand: Operand, tile: Tile, row: Expr, column: Expr) -> Expr:
+        m, n = (column, row) if self.swap_ab else (row, column)
+        offset = operand.offset(wide(tile.group), wide(m), wide(n))
+        return global_address(self.thread.addresses[operand.name], offset, operand.dtype.size)
+
+    def vector_length(self, operand: Operand, most: int) -> int:
+        """How many elements of a run one access can take, with none of them past the edge."""
+        length = 1 if self.swap_ab else min(most, VECTOR_BYTES // operand.dtype.size)
+        while operand.columns % length or not operand.rows_aligned(length * operand.dtype.size):
+            length //= 2
+        return length
+
+    def finish(
+        self, tile: Tile, rows: Sequence[Expr], column: Expr, sums: Sequence[Sequence[Expr]]
+    ) -> list[list[Expr]]:
+        """Applies the epilogue to one run in each of `rows`."""
+        loaded = {
+            operand.name: self._load(operand, tile, rows, column, len(sums[0]))
+            for operand in self.epilogue.operands
+        }
+        functions = GpuMath(self.epilogue.dtype)
+        return [
+            [
+                apply_epilogue(
+                    self.epilogue.steps, functions, total, {n: runs[r][c] for n, runs in loaded.items()}
+                )
+                for c, total in enumerate(run)
+            ]
+            for r, run in enumerate(sums)
+        ]
+
+    def _load(
+        self, operand: Operand, tile: Tile, rows: Sequence[Expr], column: Expr, count: int
+    ) -> list[list[Expr]]:
+        length = self.vector_length(operand, count)
+        stored = (operand.columns, operand.rows) if self.swap_ab else (operand.rows, operand.columns)
+
+        def clamp(index: Expr, axis: int, span: int) -> Expr:
+            # Reading the edge again needs no branch, and what lies past the edge is never stored.
+            edge = self._edge(tile, axis)
+            return index if edge is None else tirx.min(index, edge - span)
+
+        def load_run(row: Expr) -> list[Expr]:
+            run: list[Expr] = []
+            for first in range(0, count if stored[1] > 1 else 1, length):
+                at = self.address(operand, tile, clamp(row, 0, 1), clamp(column + first, 1, length))
+                run += unpack(load_words("global", at, length * operand.dtype.size), operand.dtype, length)
+            return run * (count // len(run))
+
+        return [load_run(row) for row in rows] if stored[0] > 1 else [load_run(rows[0])] * len(rows)
+
+    def write(self, tile: Tile, row: Expr, column: Expr, run: Sequence[Expr]) -> None:
+        c = self.epilogue.c
+        length = self.vector_length(c, len(run))
+        for first in range(0, len(run), length):
+            words = pack(run[first : first + length], c.dtype)
+            with when(self.inside(tile, row, column + first)):
+                store_words(
+                    "global", self.address(c, tile, row, column + first), words, length * c.dtype.size
+                )
+
+    def finish_and_write(
+        self, tile: Tile, rows: Sequence[Expr], column: Expr, sums: Sequence[Sequence[Expr]]
+    ) -> None:
+        for row, run in zip(rows, self.finish(tile, rows, column, sums), strict=True):
+            self.write(tile, row, column, run)
+
+    def prefetch(self, tile: Tile, rows: int, columns: int, worker: Expr, workers: int) -> None:
+        """Starts the epilogue's operands towards L2, so that the main loop hides their latency."""
+        height, width = (columns, rows) if self.swap_ab else (rows, columns)  # as C is stored
+        for operand in self.epilogue.operands:
+            per_line = ROW_BYTES // operand.dtype.size
+            lines = ceil_div(min(width, operand.columns), per_line)
+            with strided("line", worker, min(height, operand.rows) * lines, workers) as line:
+                m, n = line // lines, line % lines * per_line
+                row, column = tile.row + (n if self.swap_ab else m), tile.column + (m if self.swap_ab else n)
+                with when(self.inside(tile, row, column)):
+                    ptx("prefetch.global.L2", self.address(operand, tile, row, column))

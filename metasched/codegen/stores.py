@@ -1,0 +1,127 @@
+"""The ways in which a warp writes its fragments to C."""
+
+from metasched.codegen.emit import (
+    WARP,
+    Expr,
+    assign,
+    i32,
+    one_lane,
+    ptx,
+    sync_warp,
+    u32,
+    unrolled,
+    variable,
+    when,
+)
+from metasched.codegen.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Fragments
+from metasched.codegen.output import Output
+from metasched.codegen.shared_tile import ROW_BYTES, swizzle
+from metasched.codegen.tile_scheduler import Tile
+from metasched.codegen.values import VECTOR_BYTES, load_words, pack, store_words
+from metasched.workload import DType, Operand
+
+OUTPUT_MAP = "c_map"
+
+
+def store_directly(fragments: Fragments, output: Output, tile: Tile) -> None:
+    """This needs no shared memory and no alignment, but a warp's store touches eight rows."""
+    lane = output.thread.lane
+    with unrolled("group", fragments.groups) as group:
+        for row, run in zip(fragments.rows(tile, lane), fragments.runs(group), strict=True):
+            output.write(tile, row, fragments.column(tile, lane, group), run)
+
+
+def staging_row_bytes(dtype: DType, columns: int) -> int:
+    """The width of a staging buffer for a warp's `columns`; 0 if they cannot be staged."""
+    size = dtype.size
+    widths = [width for width in (ROW_BYTES, 64, 32) if columns * size % width == 0]
+    return widths[0] if widths and size in (2, 4) else 0
+
+
+def tma_can_store(c: Operand) -> bool:
+    return c.rows_aligned(VECTOR_BYTES) and c.columns * c.dtype.size % VECTOR_BYTES == 0
+
+
+class StagedStore:
+    """Each warp turns 16 rows at a time through buffers of its own, so that C is written in whole lines.
+
+    On Hopper TMA copies a buffer out, if the rows of C are aligned. Otherwise the warp does, row by row.
+    """
+
+    def __init__(
+        self, output: Output, memory: Expr, columns: int, buffers: int, hopper: bool, policy: Expr = None
+    ) -> None:
+        self.output, self.buffers, self.hopper, self.policy = output, buffers, hopper, policy
+        self.by_tma = hopper and tma_can_store(output.epilogue.c)
+        self.row_bytes = staging_row_bytes(output.epilogue.c.dtype, columns)
+        self.dtype, self.lane = output.epilogue.c.dtype, output.thread.lane
+        self.buffer_bytes = FRAGMENT_ROWS * self.row_bytes
+        self.memory = variable("staging", memory + u32(output.thread.warp * (buffers * self.buffer_bytes)))
+        self.turn = variable("turn", 0)
+
+    def store(self, fragments: Fragments, tile: Tile) -> None:
+        columns = self.row_bytes // self.dtype.size
+        groups = columns // FRAGMENT_COLUMNS
+        with (
+            unrolled("block", fragments.blocks) as block,
+            unrolled("part", fragments.groups // groups) as part,
+        ):
+            buffer = variable("buffer", self.memory + u32(self.turn * self.buffer_bytes))
+            assign(self.turn, (self.turn + 1) % self.buffers)
+            if self.by_tma:
+                self.wait(pending=self.buffers - 1)
+            sync_warp()
+            self._fill(buffer, [fragments.fragment(block, part * groups + group) for group in range(groups)])
+            corner = tile.moved(block * fragments.block_step, part * columns)
+            (self._send if self.by_tma else self._copy_rows)(buffer, corner)
+
+    def wait(self, pending: int = 0) -> None:
+        """Waits until TMA has read all but the last `pending` buffers."""
+        if self.by_tma:
+            with one_lane():
+                ptx("cp.async.bulk.wait_group.read", pending)
+
+    def _at(self, buffer: Expr, row: Expr, byte: Expr) -> Expr:
+        return buffer + u32(swizzle(row * self.row_bytes + byte, self.row_bytes))
+
+    def _fill(self, buffer: Expr, fragments: list[list[Expr]]) -> None:
+        lane, size = self.lane, self.dtype.size
+        if self.hopper and size == 2:
+            for first in range(0, len(fragments), 2):
+                words = pack(fragments[first] + fragments[first + 1], self.dtype)
+                at = self._at(buffer, lane % 16, (first + lane // 16) * VECTOR_BYTES)
+                ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", at, *words)
+            return
+        for group, fragment in enumerate(fragments):
+            for half in (0, 1):
+                at = self._at(buffer, lane // 4 + 8 * half, (group * FRAGMENT_COLUMNS + lane % 4 * 2) * size)
+                store_words("shared", at, pack(fragment[2 * half : 2 * half + 2], self.dtype), 2 * size)
+
+    def _send(self, buffer: Expr, corner: Tile) -> None:
+        ptx("fence.proxy.async.shared::cta")  # TMA would not otherwise see ordinary stores
+        sync_warp()
+        with one_lane():
+            hint, policy = ("", []) if self.policy is None else (".L2::cache_hint", [self.policy])
+            ptx(
+                f"cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group{hint}",
+                self.output.thread.addresses[OUTPUT_MAP],
+                *map(i32, (corner.column, corner.row, corner.group)),
+                buffer,
+                *policy,
+            )
+            ptx("cp.async.bulk.commit_group")
+
+    def _copy_rows(self, buffer: Expr, corner: Tile) -> None:
+        sync_warp()
+        c = self.output.epilogue.c
+        width = self.output.vector_length(c, VECTOR_BYTES) * self.dtype.size
+        lanes_across = min(WARP, self.row_bytes // width)
+        rows_at_once = WARP // lanes_across
+        with unrolled("sweep", FRAGMENT_ROWS // rows_at_once) as sweep:
+            row = sweep * rows_at_once + self.lane // lanes_across
+            for first in range(0, self.row_bytes, lanes_across * width):
+                byte = first + self.lane % lanes_across * width
+                words = load_words("shared", self._at(buffer, row, byte), width)
+                place = corner.row + row, corner.column + byte // self.dtype.size
+                with when(self.output.inside(corner, *place)):
+                    store_words("global", self.output.address(c, corner, *place), words, width)

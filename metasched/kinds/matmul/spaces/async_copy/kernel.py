@@ -1,0 +1,83 @@
+"""Assembles a `cp.async` kernel: a block for each tile, whose warps all load and multiply."""
+
+from metasched.codegen.ampere.fma import FmaOrder, WarpFma
+from metasched.codegen.ampere.loader import AsyncLoader, Ring
+from metasched.codegen.ampere.main_loop import multiply_overlapped, multiply_stages
+from metasched.codegen.ampere.mma import DoubleReader, MatrixReader, WarpMma, WarpSmallDoubleMma, cleared_sums
+from metasched.codegen.emit import Expr, Grid, Thread, await_previous_kernel, build_kernel, sync_block
+from metasched.codegen.output import Output
+from metasched.codegen.stores import StagedStore, store_directly
+from metasched.codegen.tile_scheduler import Tile, tile_of_block
+from metasched.integers import ceil_div
+from metasched.kinds.matmul.spaces.async_copy.plan import Plan
+from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
+from metasched.spaces.base import Program
+
+
+def async_copy_program(plan: Plan, name: str) -> Program:
+    def body(thread: Thread) -> None:
+        with tile_of_block(
+            plan.order, (plan.tile_m, plan.tile_n), thread, thread.rows(plan.workload.m)
+        ) as tile:
+            _compute(plan, thread, tile)
+
+    grid = Grid(
+        plan.order.count,
+        plan.threads,
+        plan.shared_bytes,
+        blocks_per_sm=plan.blocks_per_sm,
+        dependent=bool(plan.pdl),
+    )
+    kernel = build_kernel(grid, parameters_of(plan.workload, plan.inputs.workspace_bytes), [], body)
+    functions = {**plan.inputs.copy_kernels(name, plan.pdl), name: kernel}
+    return Program(functions, "tirx", workspace_bytes=plan.inputs.workspace_bytes)
+
+
+def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
+    corner = (
+        thread.warp // plan.warps_across * plan.warp_rows,
+        thread.warp % plan.warps_across * plan.warp_columns,
+    )
+    loaders = {
+        name: AsyncLoader(plan.stage.buffers[name], thread, plan.threads, tile.group, first)
+        for name, first in (("a", tile.row), ("b", tile.column))
+    }
+    ring = Ring(thread, plan.stage, plan.stages, plan.steps, loaders)
+    output = Output(epilogue_of(plan.workload), thread, False, plan.reach)
+    (_on_tensor_cores if plan.tensor_cores else _on_cuda_cores)(
+        plan, ring, corner, output, tile.moved(*corner)
+    )
+
+
+def _on_cuda_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
+    order = FmaOrder(plan.lanes_down, plan.unroll, bool(plan.by_column), bool(plan.serpentine))
+    warp = WarpFma(plan.stage, ring.thread.lane, corner, (plan.warp_rows, plan.warp_columns), order)
+    await_previous_kernel(plan.pdl)
+    multiply_stages(ring, warp)
+    warp.store(output, mine)
+
+
+def _on_tensor_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
+    warp = _warp_mma(plan, ring.thread.lane, corner)
+    await_previous_kernel(plan.pdl)
+    (multiply_overlapped if plan.overlap else multiply_stages)(ring, warp)
+    finished = warp.sums.finished(output, mine)
+    if plan.staging:
+        sync_block()  # the staging buffers lie over the stages
+        StagedStore(output, ring.thread.shared, plan.warp_columns, 1, hopper=False).store(finished, mine)
+    else:
+        store_directly(finished, output, mine)
+
+
+def _warp_mma(plan: Plan, lane: Expr, corner: tuple[Expr, Expr]) -> WarpMma:
+    dtype, buffers = plan.workload.product_type, list(enumerate(plan.stage.buffers.items()))
+    sums = cleared_sums(dtype, plan.warp_rows, plan.warp_columns)
+    if dtype.size == 8:
+        k_step = 16 if plan.long_k else 8
+        left, right = (DoubleReader(name, tile, k_step, corner[axis], lane) for axis, (name, tile) in buffers)
+        # Even a short K needs every part, since each takes its elements from the whole slab.
+        instructions = WarpMma if plan.target.sm >= 90 else WarpSmallDoubleMma
+        return instructions(sums, left, right, dtype, k_step, plan.tile_k // k_step)
+    k_step = 32 // dtype.size
+    a, b = (MatrixReader(name, tile, axis, corner[axis], lane) for axis, (name, tile) in buffers)
+    return WarpMma(sums, a, b, dtype, k_step, ceil_div(min(plan.tile_k, plan.workload.k), k_step))

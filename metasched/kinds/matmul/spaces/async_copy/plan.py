@@ -1,0 +1,122 @@
+"""The decisions of a `cp.async` kernel, and what follows from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from metasched.codegen.emit import WARP
+from metasched.codegen.fragments import FRAGMENT_ROWS
+from metasched.codegen.inputs import Input, Inputs
+from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.stores import staging_row_bytes
+from metasched.codegen.tile_scheduler import MAX_TILES, TileOrder
+from metasched.integers import ceil_div
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_REGISTERS_AN_SM = 65536
+_WORKING_REGISTERS = 24  # addresses and counters
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields after `tensor_cores` are the decisions, under the names that records store."""
+
+    workload: Matmul
+    target: Target
+    inputs: Inputs
+    tensor_cores: bool
+    warps_down: int
+    warps_across: int
+    warp_rows: int
+    warp_columns: int
+    blocks_per_sm: int = 1
+    stages: int = 2
+    group: int = 1
+    pdl: int = 0
+    slabs: int = 1  # 128 bytes of K in a stage
+    overlap: int = 0  # mma: the next fragments are read while these are multiplied, even across stages
+    long_k: int = 0  # mma on float64: 16 of K an instruction instead of 8, so the sums move half as often
+    staging: int = 0  # mma: the output goes through shared memory
+    lanes_down: int = 0  # multiply-add: the warp's lanes form lanes_down x (32 / lanes_down)
+    unroll: int = 0  # multiply-add: elements of K in one pass of the inner loop
+    by_column: int = 0  # multiply-add: a lane's columns are the outer loop
+    serpentine: int = 0  # multiply-add: every other inner loop runs backwards
+    transpose: int = 0  # multiply-add: inputs along K are copied, so that a lane holds one k at a time
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps_down * self.warps_across
+
+    @property
+    def tile_m(self) -> int:
+        return self.warps_down * self.warp_rows
+
+    @property
+    def tile_n(self) -> int:
+        return self.warps_across * self.warp_columns
+
+    @property
+    def tile_k(self) -> int:
+        return self.slabs * ROW_BYTES // self.workload.in_type.size
+
+    @cached_property
+    def stage(self) -> Stage:
+        def buffer(source: Input, extent: int) -> SharedTile:
+            # Lanes that read along a row meet no bank twice, and then need no swizzle.
+            return SharedTile(source, extent, self.tile_k, swizzled=self.tensor_cores or source.k_major)
+
+        return Stage({"a": buffer(self.inputs.a, self.tile_m), "b": buffer(self.inputs.b, self.tile_n)})
+
+    @cached_property
+    def order(self) -> TileOrder:
+        rows, columns = ceil_div(self.workload.m, self.tile_m), ceil_div(self.workload.n, self.tile_n)
+        return TileOrder(self.workload.batch, rows, columns, self.group)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return self.order.rows * self.tile_m, self.order.columns * self.tile_n
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.workload.k, self.tile_k)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.stage.byte_count
+
+    @property
+    def shared_bytes(self) -> int:
+        staging = (
+            self.threads
+            // WARP
+            * FRAGMENT_ROWS
+            * staging_row_bytes(self.workload.out_type, self.warp_columns)
+        )
+        return max(min(self.stages, self.steps + self.overlap) * self.stage_bytes, self.staging * staging)
+
+    @property
+    def sum_registers(self) -> int:
+        return self.warp_rows * self.warp_columns // WARP * self.workload.accumulator.size // 4
+
+    @property
+    def fragment_registers(self) -> int:
+        if not self.tensor_cores:
+            return 32
+        a_part = (self.warp_rows + self.warp_columns) // 4 * (2 if self.workload.in_type.size == 8 else 1)
+        return a_part * (1 + self.overlap) * (1 + self.long_k)
+
+    def obstacle(self) -> str | None:
+        """The first hardware rule that these decisions break."""
+        resident = self.threads * self.blocks_per_sm
+        if self.sum_registers + self.fragment_registers + _WORKING_REGISTERS > min(
+            255, _REGISTERS_AN_SM // resident
+        ):
+            return "the sums do not fit in registers"
+        # The system takes 1 KiB beside every block.
+        if (self.shared_bytes + 1024) * self.blocks_per_sm > self.target.shared_bytes + 1024:
+            return "the stages do not fit in shared memory"
+        if self.pdl and self.target.sm < 90:
+            return "dependent launch needs sm_90"
+        if self.order.count > MAX_TILES:
+            return "too many tiles"
+        return None

@@ -1,0 +1,159 @@
+"""Which `cp.async` kernels are worth trying for a workload."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from metasched.codegen.emit import WARP
+from metasched.codegen.stores import staging_row_bytes
+from metasched.codegen.tile_scheduler import group_choices
+from metasched.integers import ceil_div
+from metasched.kinds.matmul.spaces.async_copy.kernel import async_copy_program
+from metasched.kinds.matmul.spaces.async_copy.plan import Plan
+from metasched.kinds.matmul.spaces.gpu import inputs_of, tiling_features
+from metasched.records import Decisions
+from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.sampling_weights import evenly, favour_fastest
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm")
+
+
+class _AsyncCopySpace(Space):
+    tensor_cores: ClassVar[bool]
+    # The sides must be powers of two, because `SharedTile.moved` relies on it.
+    warp_tiles: ClassVar[tuple[tuple[int, int], ...]]
+
+    @abstractmethod
+    def _products_a_cycle(self, workload: Matmul) -> float:
+        """Roughly how many multiply-adds one multiprocessor does in a cycle."""
+
+    @abstractmethod
+    def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]: ...
+
+    def _plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
+        k_major = None
+        if self.tensor_cores and workload.in_type.size in (1, 4):
+            k_major = True  # `ldmatrix` transposes 16-bit elements only
+        if decisions.get("transpose"):
+            k_major = False
+        return Plan(workload, target, inputs_of(workload, k_major), self.tensor_cores, **decisions)
+
+    def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
+        estimates = ((plan, self._cycles(plan)) for plan in self._geometries(workload, target))
+        sketches = []
+        for plan, weight in favour_fastest(estimates, keep=16, sharpness=10):
+            deepest = min(5, plan.steps + 1)
+            stages = [count for count in range(2, deepest + 1) if not replace(plan, stages=count).obstacle()]
+            choices = {
+                "stages": {count: 0.4 if count == 2 else 1.0 for count in stages},
+                "group": group_choices(
+                    plan.order.rows, plan.order.columns, target.cores * plan.blocks_per_sm
+                ),
+                "pdl": {0: 0.2, 1: 1.0} if target.sm >= 90 else {0: 1.0},
+                **self._own_choices(plan),
+            }
+            sketches.append(Sketch({name: getattr(plan, name) for name in _GEOMETRY}, choices, weight))
+        return sketches
+
+    def _geometries(self, workload: Matmul, target: Target) -> Iterator[Plan]:
+        for (rows, columns), down, across in itertools.product(self.warp_tiles, (1, 2, 4, 8), (1, 2, 4, 8)):
+            # A tile may exceed the matrix only if it is the smallest there is.
+            too_tall = down * rows >= 2 * max(workload.m, self.warp_tiles[0][0])
+            too_wide = across * columns >= 2 * max(workload.n, self.warp_tiles[0][1])
+            if down * across > 16 or too_tall or too_wide:
+                continue
+            for resident in sorted({1, 2, 3, max(1, 16 // (down * across))}):
+                geometry = dict(zip(_GEOMETRY, (down, across, rows, columns, resident), strict=True))
+                plan = self._plan(workload, target, geometry)
+                if not plan.obstacle():
+                    yield plan
+
+    def _cycles(self, plan: Plan) -> float:
+        rows, columns = plan.tile_m, plan.tile_n
+        warps = plan.threads // WARP
+        multiplying = rows * columns * plan.tile_k / self._products_a_cycle(plan.workload)
+        reading = warps * (plan.warp_rows + plan.warp_columns)  # a row of a stage takes one cycle
+        loading = plan.stage_bytes / 40
+        step = max(multiplying, reading, loading) + 0.3 * (reading + loading)
+        tiles = ceil_div(plan.order.count, plan.target.cores)
+        resident = min(tiles, plan.blocks_per_sm)
+        # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
+        idle = max(1, 4 / (warps * resident)) * (1.1 if warps * resident < 8 else 1)
+        return tiles * (plan.steps * step * idle + (1500 + rows * columns / 8) / resident)
+
+    def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        return self._plan(workload, target, decisions).obstacle()
+
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        plan = self._plan(workload, target, decisions)
+        tile, resident = (plan.tile_m, plan.tile_n), target.cores * plan.blocks_per_sm
+        return tiling_features(workload, target, tile, plan.order.count, resident) | {
+            "steps": plan.steps,
+            "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
+            "registers": plan.sum_registers + plan.fragment_registers,
+            "warps_a_core": plan.threads // WARP * plan.blocks_per_sm,
+        }
+
+    def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
+        return async_copy_program(self._plan(workload, target, decisions), name)
+
+
+class AsyncMma(_AsyncCopySpace):
+    name = "mma"
+    tensor_cores = True
+    warp_tiles = ((16, 16), (16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64))
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        if workload.product_type.tensor_core_sm != 80 or target.sm < 80:
+            return 0
+        # wgmma is half as fast again, but its tiles have 64 rows and start slowly.
+        small = workload.m * workload.n < 64 * 64 or workload.flops < 2**27
+        return 1.0 if target.arch != "sm_90a" or workload.in_type.size == 8 or small else 0.02
+
+    def _products_a_cycle(self, workload: Matmul) -> float:
+        return 128 if workload.in_type.size == 8 else 2048 / workload.in_type.size
+
+    def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]:
+        workload = plan.workload
+        has_long_k = workload.in_type.size == 8 and plan.target.sm >= 90
+        return {
+            "staging": evenly((0, 1) if staging_row_bytes(workload.out_type, plan.warp_columns) else (0,)),
+            "slabs": {1: 1.0, 2: 0.6} if plan.steps >= 8 else {1: 1.0},
+            "overlap": evenly((0, 1) if plan.steps > 1 else (0,)),
+            "long_k": evenly((0, 1) if has_long_k else (0,)),
+        }
+
+
+class AsyncFma(_AsyncCopySpace):
+    name = "fma"
+    tensor_cores = False
+    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        """It takes the 32-bit inputs that tensor cores are not allowed to round."""
+        dtype = workload.product_type
+        return float(target.sm >= 80 and dtype.size == 4 and dtype.tensor_core_sm is None)
+
+    def _products_a_cycle(self, workload: Matmul) -> float:
+        return 128
+
+    def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]:
+        # The squarer a lane's tile, the fewer loads a multiply-add.
+        def loads(down: int) -> float:
+            return plan.warp_rows / down + plan.warp_columns * down / WARP
+
+        lanes = favour_fastest(((down, loads(down)) for down in (4, 8)), keep=2, sharpness=6)
+        workload = plan.workload
+        # The copy is repaid only where every element is used many times.
+        worth_copying = min(workload.m, workload.n) >= 512 and any(map(workload.k_contiguous, "ab"))
+        return {
+            "lanes_down": dict(lanes),
+            "unroll": {4: 0.5, 8: 1.0, 16: 1.0, 32: 0.3},
+            "by_column": {0: 1.0, 1: 0.3},
+            "serpentine": {0: 0.3, 1: 1.0},
+            "transpose": evenly((0, 1) if worth_copying else (0,)),
+        }

@@ -1,0 +1,169 @@
+"""Matrix times a few vectors, on any GPU: warps stream rows of B straight into registers."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as script
+
+from metasched.codegen.emit import (
+    WARP,
+    Expr,
+    Grid,
+    Thread,
+    assign,
+    await_previous_kernel,
+    build_kernel,
+    loop,
+    ptx,
+    registers,
+    strided,
+    sync_block,
+    u32,
+    unrolled,
+    variable,
+    when,
+)
+from metasched.codegen.inputs import Input, Inputs
+from metasched.codegen.output import Output
+from metasched.codegen.tile_scheduler import MAX_TILES, Tile
+from metasched.codegen.values import VECTOR_BYTES, load_words, pack, store_words, unpack
+from metasched.integers import ceil_div
+from metasched.kinds.matmul.spaces.gpu import epilogue_of, inputs_of, parameters_of
+from metasched.records import Decisions
+from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.sampling_weights import evenly
+from metasched.target import Target
+from metasched.workload import Matmul
+
+# With more rows of A the multiply-adds take longer than the loads, and tensor cores win.
+_MAX_ROWS = 4
+
+
+@dataclass(frozen=True)
+class _Plan:
+    workload: Matmul
+    columns: int  # a block takes this many rows of B, and so columns of C
+    warps: int  # the warps of a block share out K
+    unroll: int  # vectors of each row that a thread requests before it uses any
+    pdl: int
+    prefetch: int  # the block's rows are requested into L2 before the previous kernel ends
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def blocks_a_matrix(self) -> int:
+        return ceil_div(self.workload.n, self.columns)
+
+
+def _vectors(workload: Matmul) -> int:
+    return workload.k * workload.in_type.size // VECTOR_BYTES
+
+
+class Gemv(Space):
+    name = "gemv"
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        whole_vectors = workload.k * workload.in_type.size % VECTOR_BYTES == 0
+        applies = target.sm >= 80 and workload.k_contiguous("b") and not workload.in_type.scaled
+        return 0.5 if applies and whole_vectors and workload.m <= _MAX_ROWS else 0
+
+    def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
+        sketches = []
+        for warps in (1, 2, 4, 8):
+            rounds = ceil_div(_vectors(workload), warps * WARP)
+            if warps == 1 or warps * WARP < 2 * _vectors(workload):
+                choices = {
+                    "columns": evenly(count for count in (1, 2, 4, 8) if count < 2 * workload.n),
+                    "unroll": evenly(count for count in (1, 2, 4) if count <= rounds),
+                    "pdl": {0: 0.1, 1: 1.0, 2: 1.0} if target.sm >= 90 else {0: 1.0},
+                    "prefetch": evenly((0, 1) if target.sm >= 90 else (0,)),
+                }
+                sketches.append(Sketch({"warps": warps}, choices, min(warps, 4)))
+        return sketches
+
+    def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        plan = _Plan(workload, **decisions)
+        if (plan.columns + workload.m) * plan.unroll > 24:
+            return "the vectors in flight do not fit in registers"
+        if plan.prefetch and not plan.pdl:
+            return "there is nothing to prefetch behind without dependent launch"
+        return "too many blocks" if workload.batch * plan.blocks_a_matrix > MAX_TILES else None
+
+    def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
+        plan, inputs = _Plan(workload, **decisions), inputs_of(workload, k_major=True)
+        shared_bytes = plan.warps * workload.m * plan.columns * workload.accumulator.size
+        grid = Grid(
+            workload.batch * plan.blocks_a_matrix, plan.threads, shared_bytes, dependent=bool(plan.pdl)
+        )
+        parameters = parameters_of(workload, inputs.workspace_bytes)
+        kernel = build_kernel(grid, parameters, [], lambda thread: _block(plan, inputs, thread))
+        functions = {**inputs.copy_kernels(name, plan.pdl), name: kernel}
+        return Program(functions, "tirx", workspace_bytes=inputs.workspace_bytes)
+
+
+def _block(plan: _Plan, inputs: Inputs, thread: Thread) -> None:
+    workload = plan.workload
+    batch, first = thread.block // plan.blocks_a_matrix, thread.block % plan.blocks_a_matrix * plan.columns
+    if plan.prefetch:
+        with when(thread.index < tirx.min(plan.columns, workload.n - first)):
+            row = inputs.b.address(thread, batch, first + thread.index, 0)
+            ptx("cp.async.bulk.prefetch.L2.global", row, u32(min(_vectors(workload), 2048) * VECTOR_BYTES))
+    await_previous_kernel(plan.pdl)
+    sums = registers("sums", workload.m * plan.columns, workload.accumulator.name)
+    with unrolled("i", workload.m * plan.columns) as index:
+        assign(sums[index], 0)
+
+    def load(source: Input, row: Expr, vector: Expr) -> list[Expr]:
+        at = source.address(thread, batch, row, vector * (VECTOR_BYTES // source.size))
+        return load_words("global", at, VECTOR_BYTES)
+
+    def multiply(vectors: list[Expr]) -> None:
+        columns = [tirx.min(first + j, workload.n - 1) for j in range(plan.columns)]
+        weights = [[load(inputs.b, column, vector) for column in columns] for vector in vectors]
+        count = VECTOR_BYTES // workload.in_type.size
+        for vector, rows in zip(vectors, weights, strict=True):
+            left = [unpack(load(inputs.a, i, vector), workload.in_type, count) for i in range(workload.m)]
+            for j, words in enumerate(rows):
+                right = unpack(words, workload.in_type, count)
+                for i, a in enumerate(left):
+                    total = sums[i * plan.columns + j]
+                    assign(total, functools.reduce(operator.add, map(operator.mul, a, right), total))
+
+    sweep = plan.threads * plan.unroll
+    sweeps = _vectors(workload) // sweep
+    if sweeps:
+        with loop("sweep", sweeps) as done:
+            multiply([done * sweep + part * plan.threads + thread.index for part in range(plan.unroll)])
+    if _vectors(workload) % sweep:
+        with strided("vector", sweeps * sweep + thread.index, _vectors(workload), plan.threads) as vector:
+            multiply([vector])
+    _reduce_and_store(plan, thread, sums, batch, first)
+
+
+def _reduce_and_store(plan: _Plan, thread: Thread, sums: Any, batch: Expr, first: Expr) -> None:
+    workload, dtype = plan.workload, plan.workload.accumulator
+    count = workload.m * plan.columns
+
+    def slot(warp: Expr, index: Expr) -> Expr:
+        return thread.shared + u32((warp * count + index) * dtype.size)
+
+    with unrolled("i", count) as index:
+        total = variable("total", sums[index])
+        for distance in (16, 8, 4, 2, 1):
+            assign(total, total + script.tvm_warp_shuffle_down(0xFFFFFFFF, total, distance, WARP, WARP))
+        with when(thread.lane == 0):
+            store_words("shared", slot(thread.warp, index), pack([total], dtype), dtype.size)
+    sync_block()
+    with when(thread.index < count):
+        parts = [load_words("shared", slot(warp, thread.index), dtype.size) for warp in range(plan.warps)]
+        total = functools.reduce(operator.add, (unpack(words, dtype, 1)[0] for words in parts))
+        output = Output(
+            epilogue_of(workload), thread, False, (workload.m, plan.blocks_a_matrix * plan.columns)
+        )
+        row, column = thread.index // plan.columns, first + thread.index % plan.columns
+        output.finish_and_write(Tile(batch, 0, first, thread.rows(workload.m)), [row], column, [[total]])

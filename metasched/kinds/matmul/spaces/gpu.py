@@ -1,0 +1,54 @@
+"""What the GPU spaces share: a matmul in the terms of the kernel parts, and features of its tiling."""
+
+import functools
+import math
+from dataclasses import replace
+
+from metasched.codegen.inputs import Input, Inputs
+from metasched.codegen.output import Epilogue
+from metasched.integers import ceil_div
+from metasched.runtime.artifact import ROWS, WORKSPACE
+from metasched.target import Target
+from metasched.workload import Matmul
+
+
+@functools.lru_cache(maxsize=64)
+def inputs_of(workload: Matmul, k_major: bool | None = None) -> Inputs:
+    """`k_major` says which way rows must run, if the kernel cannot take both."""
+
+    def source(name: str) -> Input:
+        stored = workload.operands[name]
+        return Input(
+            stored if stored.stride else replace(stored, batch=1),
+            workload.k_contiguous(name),
+            run_time_rows=name == "a" and bool(workload.min_m),
+        )
+
+    return Inputs.plan(source("a"), source("b"), k_major)
+
+
+def epilogue_of(workload: Matmul) -> Epilogue:
+    operands = tuple(workload.epilogue_operands)
+    return Epilogue(workload.steps, operands, workload.epilogue_type, workload.operands["c"])
+
+
+def parameters_of(workload: Matmul, workspace_bytes: int) -> list[str]:
+    """The main kernel's parameters, but for its tensor maps."""
+    return [*workload.operands, *[WORKSPACE] * bool(workspace_bytes), *[ROWS] * bool(workload.min_m)]
+
+
+def tiling_features(
+    workload: Matmul, target: Target, tile: tuple[int, int], blocks: int, resident: int
+) -> dict[str, float]:
+    """There are `blocks` tiles of work in all, of which `resident` fit on the GPU at once."""
+    waves, area = ceil_div(blocks, resident), tile[0] * tile[1]
+    return {
+        "waves": waves,
+        "wave_fill": blocks / (waves * resident),
+        "blocks_a_core": min(blocks, resident) / target.cores,
+        "tile_fill": workload.m
+        * workload.n
+        / (area * ceil_div(workload.m, tile[0]) * ceil_div(workload.n, tile[1])),
+        "tile_area": math.log2(area),
+        "tile_intensity": area / (sum(tile) * workload.in_type.size),
+    }

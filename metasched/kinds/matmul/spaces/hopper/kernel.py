@@ -1,0 +1,178 @@
+"""Assembles the Hopper kernel: one warp loads, and the warpgroups before it multiply and store."""
+
+from tvm import tirx
+
+from metasched.codegen.emit import (
+    WARP,
+    Expr,
+    Grid,
+    Thread,
+    all_of,
+    assign,
+    await_previous_kernel,
+    build_kernel,
+    either,
+    loop,
+    one_lane,
+    ptx,
+    sync_block,
+    sync_cluster,
+    u32,
+    variable,
+    when,
+)
+from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments
+from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline
+from metasched.codegen.hopper.split_k import reduce_and_store
+from metasched.codegen.hopper.tma import L2Prefetcher, TmaLoader, evict_first_policy, input_map, output_map
+from metasched.codegen.hopper.wgmma import MainLoop, Promotion, SharedOperand
+from metasched.codegen.output import Output
+from metasched.codegen.stores import OUTPUT_MAP, StagedStore, store_directly, tma_can_store
+from metasched.codegen.tile_scheduler import PersistentScheduler
+from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
+from metasched.kinds.matmul.spaces.hopper.plan import Plan
+from metasched.runtime.artifact import TensorMap
+from metasched.spaces.base import Program
+
+
+def hopper_program(plan: Plan, name: str) -> Program:
+    maps = _tensor_maps(plan)
+    grid = Grid(
+        blocks=plan.clusters * plan.cluster.size,
+        threads=plan.threads,
+        shared_bytes=plan.shared_bytes,
+        cluster=plan.cluster.size,
+        blocks_per_sm=plan.blocks_per_sm,
+        dependent=bool(plan.pdl),
+    )
+    parameters = parameters_of(plan.workload, plan.inputs.workspace_bytes)
+    kernel = build_kernel(grid, parameters, list(maps), lambda thread: _Block(plan, thread).run(list(maps)))
+    functions = {**plan.inputs.copy_kernels(name, plan.pdl), name: kernel}
+    return Program(functions, "tirx", maps, plan.inputs.workspace_bytes)
+
+
+def _tensor_maps(plan: Plan) -> dict[str, TensorMap]:
+    workload, c = plan.workload, plan.workload.operands["c"]
+    maps = {
+        load.map_name: input_map(tile, workload.product_type, load.sharers, plan.l2_promotion)
+        for load, tile in plan.loads
+    }
+    if plan.staging and tma_can_store(c):
+        maps[OUTPUT_MAP] = output_map(c, plan.tile_n, run_time_rows=bool(workload.min_m))
+    return maps
+
+
+class _Block:
+    def __init__(self, plan: Plan, thread: Thread) -> None:
+        self.plan, self.thread = plan, thread
+        self.pipeline = Pipeline(
+            thread, plan.stages, plan.stage_bytes, plan.barriers_offset, plan.cluster.multicast
+        )
+        self.scheduler = PersistentScheduler(plan.tiling, thread, thread.rows(plan.workload.m))
+        self.producer_warp = plan.layout.threads // WARP
+
+    def run(self, maps: list[str]) -> None:
+        # A whole cluster leaves together, so no barrier waits for it.
+        with when(self.scheduler.has_work):
+            self._set_up(maps)
+            either(self.thread.warp >= self.producer_warp, self._produce, self._consume)
+            if self.plan.split_k > 1:
+                sync_cluster()  # a peer may still be reading this block's sums
+
+    def _set_up(self, maps: list[str]) -> None:
+        plan, thread = self.plan, self.thread
+        with when(thread.warp == self.producer_warp), one_lane():
+            for name in maps:
+                ptx("prefetch.tensormap", thread.addresses[name])
+        with when(thread.warp == 0), one_lane():
+            self.pipeline.initialise(plan.layout.per_tile, take_turns=bool(plan.pingpong or plan.skew))
+        if plan.cluster.multicast > 1:
+            sync_cluster("relaxed")  # `initialise` ends with its own fence
+        sync_block()
+
+    def _produce(self) -> None:
+        plan, pipeline = self.plan, self.pipeline
+        if plan.register_split:
+            ptx("setmaxnreg.dec.sync.aligned.u32", plan.register_split[0])
+        with when(self.thread.warp == self.producer_warp), one_lane():
+            loader = TmaLoader(self.thread, plan.stage, [load for load, _ in plan.loads])
+            prefetcher = L2Prefetcher(loader, plan.tiling)
+            if plan.prefetch:
+                first = self.scheduler.first()
+                prefetcher.request_steps(first.tile, first.first_step, tirx.min(plan.prefetch, first.steps))
+            await_previous_kernel(plan.pdl)
+            with self.scheduler.each() as work, loop("step", work.steps) as step:
+                pipeline.acquire()
+                loader.load(work.tile, work.first_step + step, pipeline.stage, pipeline.full(pipeline.stage))
+                pipeline.advance()
+                if plan.lookahead:
+                    with when(step + plan.prefetch < work.steps):
+                        prefetcher.request_step(work.tile, work.first_step + step + plan.prefetch)
+            if plan.cluster.multicast > 1:
+                pipeline.drain()
+        if plan.split_k > 1:
+            sync_cluster()  # the one in `reduce_and_store` counts every thread
+
+    def _consume(self) -> None:
+        plan, thread = self.plan, self.thread
+        if plan.register_split:
+            ptx("setmaxnreg.inc.sync.aligned.u32", plan.register_split[1])
+        consumer = thread.warp // 4
+        first_row = plan.layout.first_row(consumer)
+        main_loop = self._main_loop(first_row)
+        output = Output(epilogue_of(plan.workload), thread, bool(plan.swap), plan.tiling.reach)
+        staged = self._staged_store(output)
+        if plan.pingpong:
+            self.pipeline.skip(consumer * plan.steps)
+        turn = variable("turn_parity", 1 - consumer)
+        await_previous_kernel(plan.pdl)
+
+        with self.scheduler.each(consumer, 2) if plan.pingpong else self.scheduler.each() as work:
+            workers = WARPGROUP * plan.layout.per_tile
+            output.prefetch(work.tile, plan.tile_m, plan.tile_n, thread.index % workers, workers)
+            (sums,) = self._multiply_in_turn(main_loop, work.steps, consumer, turn)
+            mine = work.tile.moved(first_row).moved(thread.warp % 4 * FRAGMENT_ROWS)
+            if plan.split_k > 1:
+                reduce_and_store(sums, output, mine, plan.split_k, plan.layout.threads)
+            elif staged:
+                staged.store(sums.finished(output, mine), mine)
+            else:
+                store_directly(sums.finished(output, mine), output, mine)
+        if staged:
+            staged.wait()  # shared memory must outlive TMA's reads of it
+
+    def _main_loop(self, first_row: Expr) -> MainLoop:
+        plan, workload = self.plan, self.plan.workload
+        a = SharedOperand(self.thread, plan.stage, "rows", first_row)
+        b = SharedOperand(self.thread, plan.stage, "columns")
+        promotion = Promotion(plan.promote) if plan.promote else None
+        return MainLoop(self.pipeline, a, [b], plan.blocks, workload.product_type, workload.k, promotion)
+
+    def _multiply_in_turn(
+        self, main_loop: MainLoop, steps: Expr, consumer: Expr, turn: Expr
+    ) -> list[Fragments]:
+        plan, pipeline = self.plan, self.pipeline
+        if not plan.pingpong and not plan.skew:
+            return main_loop.run(steps)
+        with when(True if plan.pingpong else consumer == 1):
+            pipeline.await_turn(consumer, turn)
+        assign(turn, turn ^ 1)
+
+        def after_issue(step: Expr) -> None:
+            with when(
+                step == plan.steps - 1 if plan.pingpong else all_of(consumer == 0, step == plan.skew - 1)
+            ):
+                pipeline.pass_turn(consumer)
+
+        sums = main_loop.run(steps, after_issue)
+        if plan.pingpong:
+            pipeline.skip(plan.steps)
+        return sums
+
+    def _staged_store(self, output: Output) -> StagedStore | None:
+        plan = self.plan
+        if not plan.staging:
+            return None
+        memory = self.thread.shared + u32(plan.staging_offset)
+        policy = evict_first_policy() if plan.stream_output else None
+        return StagedStore(output, memory, plan.tile_n, plan.staging, hopper=True, policy=policy)

@@ -1,0 +1,206 @@
+"""A Hopper kernel's decisions, what follows from them, and the hardware's limits on them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from metasched.codegen.emit import WARP
+from metasched.codegen.fragments import FRAGMENT_ROWS
+from metasched.codegen.hopper.pipeline import WARPGROUP, ConsumerLayout, barrier_bytes
+from metasched.codegen.hopper.tma import TmaLoad
+from metasched.codegen.inputs import Inputs
+from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.stores import staging_row_bytes
+from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
+from metasched.integers import ceil_div, round_up
+from metasched.target import Target
+from metasched.workload import Matmul
+
+_RESERVED_SHARED = 1024  # the system takes this much beside every block
+_MAX_BOX_ROWS = 256  # TMA's limit
+_REGISTERS_A_SCHEDULER = 16384  # each of the four schedulers serves every fourth warp
+_WORKING_REGISTERS = 26  # addresses and counters, beside the sums
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields after `inputs` are the decisions, under the names that records store.
+
+    The kernel's *rows* are M and its *columns* N, or the reverse with `swap`.
+    """
+
+    workload: Matmul
+    target: Target
+    inputs: Inputs
+    swap: int  # makes a small M the instruction's N, which may be as low as 8
+    consumers: int  # warpgroups that multiply
+    blocks: int  # 64-row instructions of each consumer
+    tile_columns: int
+    pingpong: int = 0  # the consumers take tiles in turn, so that one multiplies while the other stores
+    cluster_rows: int = 1  # blocks above each other, which share their columns' input by multicast
+    cluster_columns: int = 1
+    split_k: int = 1  # blocks of a cluster that each sum a part of K
+    blocks_per_sm: int = 1
+    slabs: int = 1  # 128 bytes of K in a stage
+    stages: int = 2
+    staging: int = 0  # buffers a warp for the output; 0 stores from registers
+    group: int = 1
+    pdl: int = 0
+    prefetch: int = 0  # steps requested into L2 at the start, even while the previous kernel runs
+    lookahead: int = 0  # the requests then stay that many steps ahead of the loads
+    skew: int = 0  # steps by which the second consumer trails, so that their stores fall at different times
+    l2_promotion: int = 256  # bytes that L2 fetches around a miss
+    stream_input: int = 0  # L2 evicts the larger input first
+    stream_output: int = 0
+    promote: int = 0  # stages between additions into full-precision sums; 0 for never
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        return (self.workload.n, self.workload.m) if self.swap else (self.workload.m, self.workload.n)
+
+    @cached_property
+    def layout(self) -> ConsumerLayout:
+        return ConsumerLayout(self.consumers, self.blocks, bool(self.pingpong))
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return Cluster(self.cluster_rows, self.cluster_columns, self.split_k)
+
+    @property
+    def tile_m(self) -> int:
+        return self.layout.tile_m
+
+    @property
+    def tile_n(self) -> int:
+        return self.tile_columns
+
+    @property
+    def tile_k(self) -> int:
+        return self.slabs * ROW_BYTES // self.workload.in_type.size
+
+    @cached_property
+    def stage(self) -> Stage:
+        rows, columns = (self.inputs.b, self.inputs.a) if self.swap else (self.inputs.a, self.inputs.b)
+        return Stage(
+            {
+                "rows": SharedTile(rows, self.tile_m, self.tile_k),
+                "columns": SharedTile(columns, self.tile_n, self.tile_k),
+            }
+        )
+
+    @cached_property
+    def loads(self) -> list[tuple[TmaLoad, SharedTile]]:
+        tiles = list(self.stage.buffers.values())
+        streamed = (
+            max((0, 1), key=lambda axis: tiles[axis].source.stored.data_bytes) if self.stream_input else None
+        )
+        # Blocks side by side need the same rows, and blocks above each other the same columns.
+        sharers = (self.cluster_columns, self.cluster_rows)
+        return [
+            (TmaLoad(name, axis, sharers[axis], evict_first=axis == streamed), tiles[axis])
+            for axis, name in enumerate(self.stage.buffers)
+        ]
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.workload.k, self.tile_k)
+
+    @cached_property
+    def order(self) -> TileOrder:
+        rows = ceil_div(self.extents[0], self.tile_m * self.cluster_rows)
+        columns = ceil_div(self.extents[1], self.tile_n * self.cluster_columns)
+        return TileOrder(self.workload.batch, rows, columns, self.group)
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(
+            self.order, self.tile_m, self.tile_n, self.steps, self.cluster, self.clusters, bool(self.swap)
+        )
+
+    @property
+    def resident_clusters(self) -> int:
+        if self.cluster.size <= 2:
+            return self.target.cores * self.blocks_per_sm // self.cluster.size
+        # A cluster stays inside one group of multiprocessors. Groups have about 16, and one may have half.
+        groups, slots = max(1, self.target.cores // 16), 16 * self.blocks_per_sm
+        return (groups - 1) * (slots // self.cluster.size) + slots // 2 // self.cluster.size
+
+    @property
+    def clusters(self) -> int:
+        """How many are launched. Split-K overwrites the stages with sums, so a cluster takes one tile."""
+        return self.order.count if self.split_k > 1 else min(self.order.count, self.resident_clusters)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.stage.byte_count
+
+    @property
+    def staging_offset(self) -> int:
+        partial_sums = self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
+        return round_up(max(self.stages * self.stage_bytes, partial_sums), 1024)
+
+    @property
+    def barriers_offset(self) -> int:
+        buffer = FRAGMENT_ROWS * staging_row_bytes(self.workload.out_type, self.tile_n)
+        return self.staging_offset + self.consumers * WARPGROUP // WARP * self.staging * buffer
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + barrier_bytes(self.stages)
+
+    @property
+    def shared_limit(self) -> int:
+        return (self.target.shared_bytes + _RESERVED_SHARED) // self.blocks_per_sm - _RESERVED_SHARED
+
+    @property
+    def registers_needed(self) -> int:
+        sums = self.blocks * self.tile_n // 2
+        return sums * (2 if self.promote else 1) + _WORKING_REGISTERS
+
+    @property
+    def registers_at_launch(self) -> int:
+        warps = (4 * self.consumers + 1) * self.blocks_per_sm
+        return min(255, _REGISTERS_A_SCHEDULER // (ceil_div(warps, 4) * WARP) // 8 * 8)
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        """The registers that `setmaxnreg` leaves the producer and gives a consumer, where that is needed."""
+        if self.blocks_per_sm > 1 or self.registers_needed + 32 <= self.registers_at_launch:
+            return None
+        if self.consumers == 2:
+            return (40, 232) if self.registers_needed <= 232 else (24, 240)
+        return (32, 160) if self.consumers == 3 else None
+
+    @property
+    def threads(self) -> int:
+        # `setmaxnreg` acts on whole warpgroups; otherwise one warp is enough to issue loads.
+        return WARPGROUP * self.consumers + (WARPGROUP if self.register_split else WARP)
+
+    def obstacle(self) -> str | None:
+        """The first hardware rule that these decisions break."""
+        widest, step = (
+            (256, 8) if self.workload.accumulator.is_float else (224, 8 if self.tile_n <= 32 else 16)
+        )
+        if self.tile_n > widest or self.tile_n % step:
+            return "wgmma has no such width"
+        for load, tile in self.loads:
+            if tile.box_rows % (8 * load.sharers):
+                return "a block's share of a multicast tile must be whole 8-row swizzle patterns"
+            if tile.box_rows // load.sharers > _MAX_BOX_ROWS:
+                return "a TMA box has at most 256 rows"
+        if self.registers_needed > (self.register_split or (0, self.registers_at_launch))[1]:
+            return "the sums do not fit in registers"
+        if self.tile_n // 2 + _WORKING_REGISTERS > self.registers_at_launch:
+            return "ptxas wants one instruction to fit the registers at launch, whatever `setmaxnreg` adds"
+        if self.shared_bytes > self.shared_limit:
+            return "the stages do not fit in shared memory"
+        if self.split_k > 1 and (self.cluster.multicast > 1 or self.pingpong or self.split_k > self.steps):
+            return "split-K needs a cluster of its own, and a step for every block"
+        if self.staging and (self.swap or not staging_row_bytes(self.workload.out_type, self.tile_n)):
+            return "this output cannot be staged"
+        if self.lookahead and not 0 < self.prefetch < self.steps // self.split_k:
+            return "there is nothing to look ahead to"
+        if self.skew and (self.layout.per_tile != 2 or not self.skew + 1 < self.stages < self.steps):
+            return "a consumer can trail only within the ring, and only by less than a tile"
+        if self.order.count * self.cluster.size > MAX_TILES:
+            return "too many tiles"
+        return None

@@ -1,0 +1,132 @@
+"""A workload as a TIR function: the module on which every space is traced.
+
+Its blocks hide layout, pitch and dtype from the schedules:
+
+    load_a[b, i, k], load_b[b, k, j]    the inputs, widened to the accumulator's type
+    product[b, i, j]                    their sum over k
+    store                               the epilogue, and the write to C
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from metasched.codegen.emit import when
+from metasched.codegen.parameters import OLD_C
+from metasched.codegen.tir_math import TirMath, apply_epilogue, storage_type, widened
+from metasched.runtime.artifact import ROWS
+from metasched.workload import Matmul, Operand
+
+# More than any schedule adds to an extent to fill its last tile.
+_PADDING = 512
+
+
+def index_type(workload: Matmul) -> str:
+    """64-bit indices are slower, so they are used only where 32 bits could overflow."""
+    m, n, k = (extent + min(_PADDING, 64 * extent) for extent in (workload.m, workload.n, workload.k))
+    padded = workload.batch * max(m * n, m * k, n * k)
+    reach = max(operand.span + _PADDING * operand.pitch for operand in workload.operands.values())
+    return "int64" if max(padded, reach) >= 2**30 else "int32"
+
+
+@functools.lru_cache(maxsize=16)
+def matmul_module(workload: Matmul) -> Any:
+    index = index_type(workload)
+    batch, m, n, k = (tirx.IntImm(index, e) for e in (workload.batch, workload.m, workload.n, workload.k))
+    wide = workload.accumulator.name
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_name("main")
+        T.func_attr({"tirx.noalias": True})
+        written = {name: _parameter(name, operand, index) for name, operand in workload.operands.items()}
+        read = dict(written)
+        if workload.accumulate:
+            read["c"] = _parameter(OLD_C, workload.operands["c"], index)
+
+        last_row = T.arg(ROWS, tirx.Var(ROWS, "int64")).astype(index) - 1 if workload.min_m else None
+
+        def element(name: str, b: Any, row: Any, column: Any) -> Any:
+            row, column = (column, row) if name in "ab" and workload.transposed(name) else (row, column)
+            return read[name][workload.operands[name].offset(b, row, column)]
+
+        with T.sblock("root"):
+            left = _temporary("left", (batch, m, k), wide)
+            right = _temporary("right", (batch, k, n), wide)
+            total = _temporary("total", (batch, m, n), wide)
+            with _block("load_a", b=batch, i=m, k=k) as at:
+                # Past a run-time M the last row is read again, which needs no branch.
+                row = at[1] if last_row is None else tirx.min(at[1], last_row)
+                T.buffer_store(left, widened(element("a", at[0], row, at[2]), workload.in_type), at)
+            with _block("load_b", b=batch, k=k, j=n) as at:
+                T.buffer_store(right, widened(element("b", *at), workload.in_type), at)
+            with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
+                with T.init():
+                    T.buffer_store(total, tirx.const(0, wide), [b, i, j])
+                T.buffer_store(total, total[b, i, j] + left[b, i, r] * right[b, r, j], [b, i, j])
+            with _block("store", b=batch, i=m, j=n) as (b, i, j):
+                elements = {each.name: element(each.name, b, i, j) for each in workload.epilogue_operands}
+                functions = TirMath(workload.epilogue_type)
+                value = functions.for_store(
+                    apply_epilogue(workload.steps, functions, total[b, i, j], elements), workload.out_type
+                )
+                offset = workload.operands["c"].offset(b, i, j)
+                with when(True if last_row is None else i <= last_row):
+                    T.buffer_store(written["c"], value, [offset])
+    return tvm.IRModule({"main": builder.get()})
+
+
+def _parameter(name: str, operand: Operand, index: str) -> Any:
+    # TVM assumes 64-byte alignment unless told otherwise, and users' arrays rarely have it.
+    shape = (tirx.IntImm(index, operand.span),)
+    return T.arg(name, T.buffer(shape, storage_type(operand.dtype), align=operand.dtype.size, layout=None))
+
+
+def _temporary(name: str, shape: tuple[Any, ...], dtype: str) -> Any:
+    return IRBuilder.name(name, T.sblock_alloc_buffer(shape, dtype, layout=None))
+
+
+@contextmanager
+def _block(name: str, reduce_last: bool = False, **extents: Any) -> Iterator[list[Any]]:
+    kinds = "S" * (len(extents) - 1) + ("R" if reduce_last else "S")
+    with T.grid(*extents.values()) as loops, T.sblock(name):
+        IRBuilder.name_many(list(extents), loops)
+        axes = T.axis.remap(kinds, loops, str(loops[0].ty.dtype))
+        yield list(IRBuilder.name_many([f"v{axis}" for axis in extents], axes))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The blocks of a matmul's schedule, which padding replaces."""
+
+    load_a: Any
+    load_b: Any
+    product: Any
+    store: Any
+
+
+def pad_to_tiles(sch: Any, workload: Matmul, rows: int, columns: int, depth: int) -> Blocks:
+    """Rounds M, N and K up to whole tiles. The loads fill in zeros, and the store skips the excess."""
+    ragged_m, ragged_n, ragged_k = workload.m % rows, workload.n % columns, workload.k % depth
+    product = sch.get_sblock("product")
+    if ragged_m or ragged_n or ragged_k:
+        sch.pad_einsum(product, [1, rows, columns, depth])
+
+    def load(name: str, buffer: str, padded: int) -> Any:
+        if not padded:
+            return sch.get_sblock(name)
+        sch.compute_inline(sch.get_sblock(name))
+        return sch.get_sblock(f"{buffer}_pad")
+
+    load_a, load_b = (
+        load("load_a", "left", ragged_m or ragged_k),
+        load("load_b", "right", ragged_k or ragged_n),
+    )
+    if ragged_m or ragged_n:
+        sch.compute_inline(sch.get_sblock("total_pad"))
+    return Blocks(load_a, load_b, product, sch.get_sblock("store"))

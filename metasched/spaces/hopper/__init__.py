@@ -1,5 +1,0 @@
-"""Hopper: a persistent, warp-specialised kernel in which TMA loads and `wgmma` multiplies."""
-
-from metasched.spaces.hopper.space import Hopper
-
-__all__ = ["Hopper"]
