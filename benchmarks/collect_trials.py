@@ -16,12 +16,12 @@ import offline_search
 from train_prior import TRIALS, read_compressed, write_compressed
 
 from metasched import Matmul
+from metasched.measure.pools import local_pools
 from metasched.records import kernel_key
 from metasched.spaces import SPACES
 from metasched.strategies.cost_model import CostModel, shipped_prior
 from metasched.strategies.features import kernel_features
-from metasched.tuning.site import local_site
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 
 KERNELS_OF_EACH_KIND = 16
 HELD_OUT = [*offline_search.SHAPES, *live_search.SHAPES["cuda"]]
@@ -98,13 +98,13 @@ def measured(bench, builds):
 def collect(seconds, seed=0):
     end, chance, stored = time.monotonic() + float(seconds), random.Random(int(seed)), read_compressed(TRIALS)
     seen = {Matmul.from_description(workload) for workload, *_ in stored["trials"]}
-    with local_site("cuda", None, False) as site:
+    with local_pools("cuda", None, False) as site:
         if (target := site.target).describe() != stored["target"]:
             sys.exit(f"the training set is from another GPU, {stored['target']['model']}")
         model = CostModel(target, shipped_prior(target.arch))
 
         def started(workload):
-            bench = Workbench(workload, target, None, site.builders, site.runners, {})
+            bench = TuningTask(workload, target, None, site.builders, site.runners, {})
             chosen = kernels(workload, target, model, chance)
             return bench, [(space.name, each, bench.build(space.name, each)) for space, each in chosen]
 

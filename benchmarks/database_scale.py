@@ -21,7 +21,7 @@ from pathlib import Path
 
 from metasched import Database, Matmul, Status
 from metasched.database import schema, writes
-from metasched.database.subjects import store_subject
+from metasched.database.tasks import store_task
 from metasched.records import Measurement, Race, RaceEntry, Role, VendorCall
 from metasched.target import generic_gpu
 
@@ -41,34 +41,34 @@ runpy.run_module("metasched", run_name="__main__")
 """
 
 
-def made_up_trial(subject, number, chance):
+def made_up_trial(task, number, chance):
     decisions = {"number": number} | {f"choice_{index}": chance.choice([1, 2, 4]) for index in range(8)}
     works = chance.random() < 0.9
     outcome = Measurement(Status.OK, chance.uniform(1e-5, 1e-3), method="graphs") if works else None
     outcome = outcome or Measurement(Status.BUILD_ERROR, error="too much shared memory")
     row = writes.trial_columns("hopper", decisions, TRACE, "evolutionary")
-    return subject.ids | row | writes.outcome_columns(outcome)
+    return task.ids | row | writes.outcome_columns(outcome)
 
 
 def fill(database, workloads, trials):
     """In bulk, because a commit for each trial would take hours."""
     chance = random.Random(0)
     with database._connections.writing() as connection:
-        subjects = [store_subject(connection, workload, TARGET) for workload in workloads]
-        for first, subject in zip(range(0, trials, BATCH), itertools.cycle(subjects)):
-            rows = [made_up_trial(subject, number, chance) for number in range(first, first + BATCH)]
+        tasks = [store_task(connection, workload, TARGET) for workload in workloads]
+        for first, task in zip(range(0, trials, BATCH), itertools.cycle(tasks)):
+            rows = [made_up_trial(task, number, chance) for number in range(first, first + BATCH)]
             connection.execute(schema.trials.insert(), rows)
     database._connections.tidy(shrink=False)
     finalists = [database.fastest_trials(workload, TARGET, 3) for workload in workloads]
     vendor = RaceEntry(2e-5, 3e-5, 1e-3, True, vendor=VendorCall("cuBLAS", Role.DEFAULT))
     with database._connections.writing() as connection:
         for _ in range(min(RACES // len(workloads), 100)):
-            for subject, records in zip(subjects, finalists, strict=True):
+            for task, records in zip(tasks, finalists, strict=True):
                 entries = [
                     RaceEntry(chance.uniform(1e-5, 2e-5), 3e-5, 1e-3, True, each.id) for each in records
                 ]
                 race = Race((*entries, vendor), "graphs", trials // len(workloads), {"vendor": "13"})
-                writes.insert_race(connection, subject, race, datetime.now(UTC))
+                writes.insert_race(connection, task, race, datetime.now(UTC))
     database._connections.tidy(shrink=False)
 
 

@@ -1,9 +1,11 @@
-"""The host's time for a warm `metasched.matmul` beside `torch.mm`, and the time to load a cached kernel.
+"""What `metasched.matmul` costs the host: a first call from a bundle, a hit, a miss and a new untuned M.
 
 python benchmarks/dispatch_cost.py cpu | cuda
 """
 
+import functools
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,9 +14,22 @@ import numpy as np
 import torch
 
 import metasched
-from metasched import Matmul
+from metasched import Database, Matmul
+from metasched.records import Race, Role
+from metasched.torch import TunedLinear
 
 CALLS, ROUNDS = 200, 41
+FIRST_CALL = """
+import time
+{setup}
+a @ b
+start = time.perf_counter()
+import metasched
+metasched.matmul(a, b, db={bundle!r})
+elapsed = time.perf_counter() - start
+assert metasched.coverage()[0].kernel
+print(elapsed)
+"""
 
 
 def host_microseconds(calls, wait):
@@ -30,34 +45,65 @@ def host_microseconds(calls, wait):
     return {name: statistics.median(found) for name, found in samples.items()}
 
 
-def main(device, db):
+def tune_to_win(workload, device, db):
+    """A hit is to run our kernel, so the library is taken out of the race."""
+    result = metasched.tune(workload, device, trials=8, db=db)
+    ours = Race((result.race.fastest(Role.GENERATED),), result.race.method, result.trials, {})
+    with Database(db) as database:
+        database.add_race(workload, result.target, ours)
+
+
+def first_call(setup, bundle):
+    command = [sys.executable, "-c", FIRST_CALL.format(setup=setup, bundle=bundle)]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+
+
+def main(device, folder):
     # On the CPU a call includes its kernel, so the product is tiny there.
     size, dtype = (512, torch.bfloat16) if device == "cuda" else (4, torch.float32)
-    workload = Matmul(size, size, size, dtype=dtype, layout="nt")
-    metasched.tune(workload, device, trials=16, db=db)
+    db, bundle = f"{folder}/tuning.db", f"{folder}/kernels.zip"
+    tune_to_win(Matmul(size, size, size, dtype=dtype, layout="nt"), device, db)
+    metasched.bundle(bundle, db=db)
 
-    loads = []
-    for _ in range(9):
-        start = time.perf_counter()
-        kernel = metasched.load(workload, device, db)
-        loads.append((time.perf_counter() - start) * 1e3)
-    print(f"{kernel}: loaded in {loads[0]:.1f} ms at first, then {statistics.median(loads[1:]):.1f} ms")
-
-    a, b = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(2))
-    b = b.T
-    calls = {"torch.mm": lambda: torch.mm(a, b), "metasched.matmul": lambda: metasched.matmul(a, b, db=db)}
+    setups = {
+        "PyTorch": f"import torch; a = torch.ones({size}, {size}, dtype={dtype}, device='{device}'); b = a.T"
+    }
     if device == "cpu":
-        x, y = a.numpy(), b.numpy()
-        calls |= {
-            "numpy.matmul": lambda: np.matmul(x, y),
-            "on NumPy arrays": lambda: metasched.matmul(x, y, db=db),
-        }
-    for name, cost in host_microseconds(calls, torch.cuda.synchronize if device == "cuda" else tuple).items():
-        print(f"{name}: {cost:.2f} us")
+        setups["NumPy"] = f"import numpy; a = numpy.ones(({size}, {size}), 'f'); b = a.T"
+    for name, setup in setups.items():
+        print(f"import and first call from a bundle, after {name}: {first_call(setup, bundle):.3f} s")
+
+    a, weight, other = (
+        torch.randn(rows, size, dtype=dtype, device=device) for rows in (size, size, 2 * size)
+    )
+    ours, calls = functools.partial(metasched.matmul, db=db), {}
+    for case, w in {"hit": weight, "miss": other}.items():
+        plain, tuned = (kind(size, len(w), False, device, dtype) for kind in (torch.nn.Linear, TunedLinear))
+        tuned.db = db
+        pairs = {"torch.matmul": (torch.matmul, ours, a, w.T), "nn.Linear": (plain, tuned, a)}
+        if device == "cpu":
+            pairs["numpy.matmul"] = np.matmul, ours, a.numpy(), w.numpy().T
+        for name, (library, replacement, *operands) in pairs.items():
+            calls[f"{case}: {name}"] = functools.partial(library, *operands)
+            calls[f"{case}: in place of {name}"] = functools.partial(replacement, *operands)
+    with torch.no_grad():
+        for name, cost in host_microseconds(
+            calls, torch.cuda.synchronize if device == "cuda" else tuple
+        ).items():
+            print(f"{name}: {cost:.2f} us")
+
+    extra, rows = [], torch.randn(size + 300, size, dtype=dtype, device=device)
+    for m in range(size + 1, size + 300):
+        x, w = rows[:m], other.T
+        x @ w  # cuBLAS chooses its own kernel for a new M, which is not our time
+        start = time.perf_counter()
+        ours(x, w)
+        extra.append(time.perf_counter() - start)
+    print(f"a new untuned M, with the library's call: {statistics.median(extra) * 1e3:.3f} ms")
 
 
 if __name__ == "__main__":
     if sys.argv[1:] not in (["cpu"], ["cuda"]):
         sys.exit(__doc__)
-    with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], f"{folder}/tuning.db")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1], scratch)

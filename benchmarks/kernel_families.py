@@ -10,9 +10,8 @@ import numpy as np
 import metasched
 from metasched import Kernel, Matmul
 from metasched.hardware import resolve_target, usable_cpus
-from metasched.measure.builder_pool import BuilderPool
 from metasched.runtime.arrays import NumpyArrays
-from metasched.tuning.loading import load_on_device
+from metasched.workers.builder_pool import BuilderPool
 
 # Each choice here changes how a kernel synchronises or addresses memory.
 TRAITS = ("swap", "pingpong", "skew", "staging", "promote", "lookahead", "overlap", "long_k")
@@ -55,7 +54,7 @@ def main(spaces):
             for decisions in unlike_kernels(workload, target, space)
         ]
         for workload, decisions, build in builds:
-            kernel = Kernel(workload, target, load_on_device(build.result(), workload, target), None, None)
+            kernel = Kernel.from_artifact(workload, target, build.result())
             operands = workload.at(workload.min_m or workload.m).operands
             arrays = {name: NumpyArrays().allocate(operand) for name, operand in operands.items()}
             for array in arrays.values():

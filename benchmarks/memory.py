@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import metasched
-from metasched.measure.imports import keep_torch_out
+from metasched.workers.imports import keep_torch_out
 from metasched.workload import parse_shape
 
 ROLES = {"builder": "compiler.builder:Builder", "runner": "measure.runner:Runner"}

@@ -9,10 +9,10 @@ from contextlib import closing
 
 import metasched
 from metasched import Matmul
+from metasched.kinds.matmul.baselines import default_calls
+from metasched.measure.race import race_seconds
 from metasched.measure.runner_client import RunnerClient
-from metasched.runtime.vendor_calls import default_calls
-from metasched.tuning.loading import build_record
-from metasched.tuning.options import race_seconds
+from metasched.workers.builder_pool import build_record
 
 WORKLOADS = {"cpu": Matmul(512, 512, 512), "cuda": Matmul(2048, 2048, 2048, dtype="bf16", layout="nt")}
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from metasched.database import queries
 from metasched.database.schema import targets, trials, workloads
 from metasched.database.store import Database
-from metasched.database.subjects import Subject, conditions, find_subjects, target_key, workload_key
+from metasched.database.tasks import StoredTask, conditions, find_tasks, target_key, workload_key
 from metasched.records import Race, Status
 from metasched.target import Target
 from metasched.workload import Workload
@@ -21,12 +21,12 @@ class History:
     race: Race | None
 
 
-def subject_key(workload: Workload, target: Target) -> str:
+def task_key(workload: Workload, target: Target) -> str:
     """Short enough for a link, and the same in every database."""
     return f"{workload_key(workload)[:16]}-{target_key(target)[:8]}"
 
 
-def find_subject(database: Database, key: str) -> Subject | None:
+def find_task(database: Database, key: str) -> StoredTask | None:
     if not (parts := re.fullmatch(r"([0-9a-f]{16})-([0-9a-f]{8})", key)):
         return None
     where = [
@@ -34,19 +34,19 @@ def find_subject(database: Database, key: str) -> Subject | None:
         workloads.c.key.startswith(parts[1]),
         targets.c.key.startswith(parts[2]),
     ]
-    return next(iter(database._connections.read(lambda connection: find_subjects(connection, where))), None)
+    return next(iter(database._connections.read(lambda connection: find_tasks(connection, where))), None)
 
 
 def history(database: Database, workload: Workload, target: Target) -> History:
-    def read(connection: sa.Connection, subject: Subject) -> History:
-        own, count = subject.owns(trials), sa.func.count()
+    def read(connection: sa.Connection, task: StoredTask) -> History:
+        own, count = task.owns(trials), sa.func.count()
         times = sa.select(sa.case((queries.USABLE, trials.c.seconds))).where(own).order_by(trials.c.id)
         cause = trials.c.status, trials.c.error
         failures = sa.select(*cause, count).where(own, trials.c.status != Status.OK.value).group_by(*cause)
         return History(
             list(connection.scalars(times)),
             [(row[0], row[1], row[2]) for row in connection.execute(failures.order_by(count.desc(), *cause))],
-            queries.latest_race(connection, subject),
+            queries.latest_race(connection, task),
         )
 
     return database._about(workload, target, read) or History([], [], None)

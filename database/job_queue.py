@@ -17,7 +17,7 @@ from metasched.database.job_records import Device, DeviceStatus, JobRecord, Leas
 from metasched.database.queries import in_utc
 from metasched.database.schema import devices, jobs
 from metasched.database.store import Database
-from metasched.database.subjects import insert_unless_present
+from metasched.database.tasks import insert_unless_present
 from metasched.errors import MetaschedError
 from metasched.records import digest
 from metasched.target import Target

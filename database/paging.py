@@ -10,12 +10,12 @@ from metasched.database.connection import Connections
 from metasched.database.engines import storable
 from metasched.database.queries import PAGE, UNVERIFIED, big
 from metasched.database.schema import trials
-from metasched.database.subjects import Conditions, Subject, SubjectCache, pairs
+from metasched.database.tasks import Conditions, StoredTask, TaskCache, pairs
 from metasched.errors import InputError
 from metasched.records import Status
 
-# Up to this many subjects are quicker to read through their indexes than by one pass over the table.
-_FEW_SUBJECTS = 16
+# Up to this many tasks are quicker to read through their indexes than by one pass over the table.
+_FEW_TASKS = 16
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Selection:
     table: sa.Table
-    subjects: Conditions  # on workloads and targets
+    tasks: Conditions  # on workloads and targets
     rows: Conditions = field(default_factory=list)  # on the table itself
 
 
@@ -39,19 +39,19 @@ def trial_conditions(status: str | None, space: str | None) -> Conditions:
 def _page(connection: sa.Connection, selection: Selection, after: int, count: int) -> Sequence[Any]:
     table = selection.table
     wanted = [*selection.rows, table.c.id > big(after)]
-    subjects, everything = (
-        connection.execute(pairs(where).limit(_FEW_SUBJECTS + 1)).all() for where in (selection.subjects, [])
+    tasks, everything = (
+        connection.execute(pairs(where).limit(_FEW_TASKS + 1)).all() for where in (selection.tasks, [])
     )
-    if len(subjects) == len(everything):  # many, or all there are
+    if len(tasks) == len(everything):  # many, or all there are
         # IS TRUE keeps planners from a join, after which every page would sort all the rows that are left.
-        matching = pairs(selection.subjects).order_by(None).subquery()
+        matching = pairs(selection.tasks).order_by(None).subquery()
         for name in ("workload_id", "target_id"):
             wanted.append(table.c[name].in_(sa.select(matching.c[name])).is_(sa.true()))
         query = sa.select(table).where(*wanted).limit(count)
     else:
         ids: list[int] = []
-        for subject in subjects:
-            own = table.c.workload_id == subject.workload_id, table.c.target_id == subject.target_id
+        for task in tasks:
+            own = table.c.workload_id == task.workload_id, table.c.target_id == task.target_id
             ids += connection.scalars(
                 sa.select(table.c.id).where(*own, *wanted).order_by(table.c.id).limit(count)
             ).all()
@@ -62,12 +62,12 @@ def _page(connection: sa.Connection, selection: Selection, after: int, count: in
 def stream(
     connections: Connections,
     selection: Selection,
-    decode: Callable[[sa.Connection, Sequence[Any], list[Subject]], list[T]],
+    decode: Callable[[sa.Connection, Sequence[Any], list[StoredTask]], list[T]],
     after: int = 0,
     limit: int | None = None,
 ) -> Iterator[T]:
-    """What `decode` makes of each row and its subject, in the order of the ids."""
-    cache = SubjectCache()
+    """What `decode` makes of each row and its task, in the order of the ids."""
+    cache = TaskCache()
 
     def read(connection: sa.Connection) -> tuple[Sequence[Any], list[T]]:
         rows = _page(connection, selection, after, count)

@@ -9,7 +9,7 @@ from metasched.database.connection import Connections
 from metasched.database.engines import take_turn
 from metasched.database.queries import PAGE, latest_race, latest_race_id
 from metasched.database.schema import race_entries, races, trials
-from metasched.database.subjects import Conditions, Subject, find_subjects
+from metasched.database.tasks import Conditions, StoredTask, find_tasks
 from metasched.records import Status
 
 
@@ -24,8 +24,8 @@ def prune(connections: Connections, where: Conditions, keep: int, dry_run: bool)
     """A transaction for each workload and target, so that searches can go on meanwhile."""
     run = connections.read if dry_run else connections.write
     parts = [
-        run(partial(_prune, subject=subject, keep=keep, dry_run=dry_run))
-        for subject in connections.read(partial(find_subjects, where=where))
+        run(partial(_prune, task=task, keep=keep, dry_run=dry_run))
+        for task in connections.read(partial(find_tasks, where=where))
     ]
     total = Pruned(*(sum(getattr(part, name) for part in parts) for name in ("kept", "trials", "races")))
     if total.trials and not dry_run:
@@ -33,30 +33,28 @@ def prune(connections: Connections, where: Conditions, keep: int, dry_run: bool)
     return total
 
 
-def _ranked(connection: sa.Connection, subject: Subject) -> list[int]:
+def _ranked(connection: sa.Connection, task: StoredTask) -> list[int]:
     """The latest race's kernels in its order, other checked ones by time, the unverified, the failures."""
-    race = latest_race(connection, subject)
+    race = latest_race(connection, task)
     entries = sorted(race.entries if race else (), key=lambda entry: entry.seconds)
     order = trials.c.status != Status.OK.value, trials.c.verified.desc(), trials.c.seconds.nulls_last()
-    others = connection.scalars(
-        sa.select(trials.c.id).where(subject.owns(trials)).order_by(*order, trials.c.id)
-    )
+    others = connection.scalars(sa.select(trials.c.id).where(task.owns(trials)).order_by(*order, trials.c.id))
     return list(
         dict.fromkeys([*(entry.trial_id for entry in entries if entry.trial_id is not None), *others])
     )
 
 
-def _prune(connection: sa.Connection, subject: Subject, keep: int, dry_run: bool) -> Pruned:
+def _prune(connection: sa.Connection, task: StoredTask, keep: int, dry_run: bool) -> Pruned:
     if not dry_run:
         take_turn(connection)  # no race may choose another best meanwhile
-    ranked = _ranked(connection, subject)
+    ranked = _ranked(connection, task)
     if not (doomed := set(ranked[keep:])):
         return Pruned(len(ranked), 0, 0)
     columns = race_entries.c.id, race_entries.c.race_id, race_entries.c.trial_id
-    entries = connection.execute(sa.select(*columns).join(races).where(subject.owns(races))).all()
+    entries = connection.execute(sa.select(*columns).join(races).where(task.owns(races))).all()
     # The latest race keeps its winner, and loses only entries. An older one might get a false winner.
     old_races = {entry.race_id for entry in entries if entry.trial_id in doomed}
-    old_races -= {latest_race_id(connection, subject)}
+    old_races -= {latest_race_id(connection, task)}
     old_entries = {entry.id for entry in entries if entry.trial_id in doomed or entry.race_id in old_races}
     if not dry_run:
         for table, ids in ((race_entries, old_entries), (races, old_races), (trials, doomed)):

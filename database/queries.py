@@ -10,15 +10,15 @@ import sqlalchemy as sa
 
 from metasched.blame import disqualifies, is_machine_fault
 from metasched.database.schema import library_searches, race_entries, races, targets, trials, workloads
-from metasched.database.subjects import (
+from metasched.database.tasks import (
     DESCRIPTIONS,
     HAS_RESULTS,
     Conditions,
-    Subject,
-    find_subjects,
+    StoredTask,
+    find_tasks,
     first_of,
     pairs,
-    subject_of,
+    task_of,
 )
 from metasched.records import (
     Baseline,
@@ -57,11 +57,11 @@ def in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def record_of(row: Any, subject: Subject) -> Record:
+def record_of(row: Any, task: StoredTask) -> Record:
     return Record(
         id=row.id,
-        workload=subject.workload,
-        target=subject.target,
+        workload=task.workload,
+        target=task.target,
         space=row.space,
         decisions=row.decisions,
         status=Status(row.status),
@@ -76,22 +76,22 @@ def record_of(row: Any, subject: Subject) -> Record:
     )
 
 
-def records_of(_: sa.Connection, rows: Sequence[Any], subjects: list[Subject]) -> list[Record]:
-    return [record_of(row, subject) for row, subject in zip(rows, subjects, strict=True)]
+def records_of(_: sa.Connection, rows: Sequence[Any], tasks: list[StoredTask]) -> list[Record]:
+    return [record_of(row, task) for row, task in zip(rows, tasks, strict=True)]
 
 
 def fastest_trials(
-    connection: sa.Connection, subject: Subject, count: int, which: sa.ColumnElement[bool] = USABLE
+    connection: sa.Connection, task: StoredTask, count: int, which: sa.ColumnElement[bool] = USABLE
 ) -> list[Record]:
-    query = sa.select(trials).where(subject.owns(trials), which).order_by(*FASTEST_FIRST).limit(count)
-    return [record_of(row, subject) for row in connection.execute(query)]
+    query = sa.select(trials).where(task.owns(trials), which).order_by(*FASTEST_FIRST).limit(count)
+    return [record_of(row, task) for row in connection.execute(query)]
 
 
-def doubtful_trials(connection: sa.Connection, subject: Subject) -> list[Record]:
-    failed = subject.owns(trials), FAILED_UNCHECKED
+def doubtful_trials(connection: sa.Connection, task: StoredTask) -> list[Record]:
+    failed = task.owns(trials), FAILED_UNCHECKED
     raced = sa.exists().where(race_entries.c.trial_id == trials.c.id).label("raced")
     rows = connection.execute(sa.select(trials, raced).where(*failed).order_by(trials.c.id)).all()
-    none_works = not fastest_trials(connection, subject, 1)
+    none_works = not fastest_trials(connection, task, 1)
 
     def doubtful(row: Any) -> bool:
         outcome = Measurement(Status(row.status), error=row.error)
@@ -99,15 +99,15 @@ def doubtful_trials(connection: sa.Connection, subject: Subject) -> list[Record]
             return True
         return row.raced and not disqualifies(outcome)
 
-    return [record_of(row, subject) for row in rows if doubtful(row)]
+    return [record_of(row, task) for row in rows if doubtful(row)]
 
 
-def kernel_keys(connection: sa.Connection, subject: Subject) -> set[str]:
-    return set(connection.scalars(sa.select(trials.c.kernel_key).where(subject.owns(trials))).all())
+def kernel_keys(connection: sa.Connection, task: StoredTask) -> set[str]:
+    return set(connection.scalars(sa.select(trials.c.kernel_key).where(task.owns(trials))).all())
 
 
-def count_trials(connection: sa.Connection, subject: Subject) -> int:
-    return int(connection.execute(sa.select(sa.func.count()).where(subject.owns(trials))).scalar_one())
+def count_trials(connection: sa.Connection, task: StoredTask) -> int:
+    return int(connection.execute(sa.select(sa.func.count()).where(task.owns(trials))).scalar_one())
 
 
 def entry_of(row: Any) -> RaceEntry:
@@ -122,14 +122,14 @@ _STILL_IN = sa.or_(
 )
 
 
-def latest_race_id(connection: sa.Connection, subject: Subject) -> int | None:
-    query = sa.select(races.c.id).where(subject.owns(races)).order_by(*LATEST_FIRST).limit(1)
+def latest_race_id(connection: sa.Connection, task: StoredTask) -> int | None:
+    query = sa.select(races.c.id).where(task.owns(races)).order_by(*LATEST_FIRST).limit(1)
     race_id: int | None = connection.scalar(query)
     return race_id
 
 
-def latest_race(connection: sa.Connection, subject: Subject) -> Race | None:
-    race_id = latest_race_id(connection, subject)
+def latest_race(connection: sa.Connection, task: StoredTask) -> Race | None:
+    race_id = latest_race_id(connection, task)
     return None if race_id is None else race_of(connection, race_id)
 
 
@@ -171,7 +171,7 @@ def _winners(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
     stored = {row.id: row for row in connection.execute(sa.select(trials).where(trials.c.id.in_(ids))).all()}
     records = []
     for row, won, trial_id in zip(found, winners, ids, strict=True):
-        record = record_of(stored[trial_id], subject_of(row))
+        record = record_of(stored[trial_id], task_of(row))
         if won:
             vendor = leaders.get((row.race, Role.DEFAULT))
             baseline = Baseline(vendor.vendor_name, vendor.seconds) if vendor else None
@@ -182,7 +182,7 @@ def _winners(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
     return records
 
 
-def subjects_after(connection: sa.Connection, trial_id: int) -> sa.ColumnElement[bool] | None:
+def tasks_after(connection: sa.Connection, trial_id: int) -> sa.ColumnElement[bool] | None:
     """Selects those that follow this trial's in the order of `pairs`. None if there is no such trial."""
     query = sa.select(trials.c.workload_id, trials.c.target_id).where(trials.c.id == big(trial_id))
     if (last := connection.execute(query).first()) is None:
@@ -192,20 +192,20 @@ def subjects_after(connection: sa.Connection, trial_id: int) -> sa.ColumnElement
 
 
 def summaries(connection: sa.Connection, where: Conditions) -> list[Summary]:
-    subjects = find_subjects(connection, where)
+    tasks = find_tasks(connection, where)
     return [
         summary
-        for start in range(0, len(subjects), PAGE)
-        for summary in _counted(connection, subjects[start : start + PAGE])
+        for start in range(0, len(tasks), PAGE)
+        for summary in _counted(connection, tasks[start : start + PAGE])
     ]
 
 
-def _counted(connection: sa.Connection, subjects: list[Subject]) -> list[Summary]:
+def _counted(connection: sa.Connection, tasks: list[StoredTask]) -> list[Summary]:
     def counts(table: sa.Table, *by: sa.ColumnElement[Any]) -> Any:
         keys = table.c.workload_id, table.c.target_id, *by
         query = sa.select(*keys, sa.func.count()).where(
-            table.c.workload_id.in_({subject.workload_id for subject in subjects}),
-            table.c.target_id.in_({subject.target_id for subject in subjects}),
+            table.c.workload_id.in_({task.workload_id for task in tasks}),
+            table.c.target_id.in_({task.target_id for task in tasks}),
         )
         return connection.execute(query.group_by(*keys).order_by(*keys))
 
@@ -216,9 +216,9 @@ def _counted(connection: sa.Connection, subjects: list[Subject]) -> list[Summary
         unverified[workload_id, target_id] += count * (status == Status.OK and not verified)
     raced = {(workload_id, target_id): count for workload_id, target_id, count in counts(races)}
     return [
-        Summary(subject.workload, subject.target, dict(by_status[key]), raced.get(key, 0), unverified[key])
-        for subject in subjects
-        for key in [(subject.workload_id, subject.target_id)]
+        Summary(task.workload, task.target, dict(by_status[key]), raced.get(key, 0), unverified[key])
+        for task in tasks
+        for key in [(task.workload_id, task.target_id)]
     ]
 
 
@@ -233,7 +233,7 @@ def search_of(row: Any) -> LibrarySearch:
     return LibrarySearch(best, row.tried)
 
 
-def library_search(connection: sa.Connection, subject: Subject, library: str) -> LibrarySearch | None:
-    this = subject.owns(library_searches), library_searches.c.library == library
+def library_search(connection: sa.Connection, task: StoredTask, library: str) -> LibrarySearch | None:
+    this = task.owns(library_searches), library_searches.c.library == library
     row = connection.execute(sa.select(library_searches).where(*this)).first()
     return None if row is None else search_of(row)

@@ -16,14 +16,15 @@ from metasched.database.locations import database_url, sqlite_file, url_name
 from metasched.database.paging import Selection, stream, trial_conditions
 from metasched.database.pruning import Pruned, prune
 from metasched.database.schema import trials
-from metasched.database.subjects import Subject, SubjectCache, conditions, find_subjects, store_subject
+from metasched.database.tasks import StoredTask, TaskCache, conditions, find_tasks, store_task
 from metasched.database.transfer.exporting import Exported, export
 from metasched.database.transfer.importing import Imported, Importer
-from metasched.errors import InputError, TargetError
+from metasched.errors import InputError, NotADatabaseError, TargetError
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
-from metasched.paths import default_database
+from metasched.paths import default_database, is_bundle
 from metasched.records import Decisions, LibrarySearch, Measurement, Race, Record, Status, Summary
+from metasched.runtime.source import announce_change
 from metasched.target import Target
 from metasched.workload import Workload
 
@@ -36,17 +37,22 @@ class Database:
 
     Every write is committed before its method returns. In queries, `target` is a `Target`, `auto`,
     `cuda:1`, a kind (`cpu`, `cuda`), an architecture or part of a model's name, and `filters` are any
-    of batch, m, n, k, dtype, out_dtype and layout.
+    of kind, batch, m, n, k, dtype, out_dtype and layout.
 
     Once it is open, a call waits up to `patience` seconds for a server that has gone away.
     """
 
-    # By this process, to any database: a kernel that was looked up before may be out of date.
+    # Counts of the races that this process has added to any database.
     races_added: ClassVar[Counter[Workload]] = Counter()
     all_races_added: ClassVar[int] = 0
 
     def __init__(self, location: Location = None, *, patience: float = PATIENCE_SECONDS) -> None:
-        self._connections = Connections(database_url(location or default_database()), patience)
+        location = location or default_database()
+        if is_bundle(location, by_name=False):
+            raise NotADatabaseError(
+                f"{location} is a bundle, which serves only to call kernels; name a database"
+            )
+        self._connections = Connections(database_url(location), patience)
         self.name = self._connections.name  # without a password
 
     @staticmethod
@@ -105,7 +111,7 @@ class Database:
         def read(connection: sa.Connection) -> list[Record]:
             if after is None:
                 return queries.best_records(connection, where, limit)
-            if (later := queries.subjects_after(connection, whole_number("after", after))) is None:
+            if (later := queries.tasks_after(connection, whole_number("after", after))) is None:
                 raise InputError(f"there is no trial {after} to continue after; start from the first page")
             return queries.best_records(connection, [*where, later], limit)
 
@@ -154,7 +160,7 @@ class Database:
 
         def read(connection: sa.Connection) -> list[Record]:
             rows = connection.execute(sa.select(trials).where(this)).all()
-            return queries.records_of(connection, rows, SubjectCache().of_rows(connection, rows))
+            return queries.records_of(connection, rows, TaskCache().of_rows(connection, rows))
 
         if not (found := self._connections.read(read)):
             raise InputError(f"there is no trial {trial_id} in {self.name}; see `metasched db list`")
@@ -171,13 +177,13 @@ class Database:
         return self._connections.read(partial(queries.stored_workloads, where=where))
 
     def _about(
-        self, workload: Workload, target: Target, query: Callable[[sa.Connection, Subject], T]
+        self, workload: Workload, target: Target, query: Callable[[sa.Connection, StoredTask], T]
     ) -> T | None:
         where = conditions(workload, target, {})
 
         def read(connection: sa.Connection) -> T | None:
-            subjects = find_subjects(connection, where)
-            return query(connection, subjects[0]) if subjects else None
+            tasks = find_tasks(connection, where)
+            return query(connection, tasks[0]) if tasks else None
 
         return self._connections.read(read)
 
@@ -233,7 +239,7 @@ class Database:
         row |= writes.outcome_columns(measurement, verified)
         return self._connections.write(
             lambda connection: writes.add_trial(
-                connection, store_subject(connection, workload, target), row, verified
+                connection, store_task(connection, workload, target), row, verified
             )
         )
 
@@ -267,7 +273,7 @@ class Database:
     ) -> None:
         self._connections.write(
             lambda connection: writes.add_library_search(
-                connection, store_subject(connection, workload, target), library, search, datetime.now(UTC)
+                connection, store_task(connection, workload, target), library, search, datetime.now(UTC)
             )
         )
 
@@ -319,6 +325,7 @@ class Database:
 def _note_races(workloads: Iterable[Workload]) -> None:
     Database.races_added.update(workloads)
     Database.all_races_added = Database.races_added.total()
+    announce_change()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from metasched.database.engines import storable, take_turn
 from metasched.database.queries import UNVERIFIED, big, in_utc, record_of
 from metasched.database.schema import library_searches, race_entries, races, trials
-from metasched.database.subjects import Subject, insert_unless_present, store_subject
+from metasched.database.tasks import StoredTask, insert_unless_present, store_task
 from metasched.errors import InputError
 from metasched.records import (
     Decisions,
@@ -70,14 +70,14 @@ def _vendor_columns(call: VendorCall | None) -> Row:
     return {"vendor_name": call and storable(call.name), "vendor_options": call and dict(call.options)}
 
 
-def add_trial(connection: sa.Connection, subject: Subject, row: Row, checked: bool) -> Record:
-    insert_unless_present(connection, trials, **subject.ids, **row)
-    query = sa.select(trials).where(subject.owns(trials), trials.c.kernel_key == row["kernel_key"])
+def add_trial(connection: sa.Connection, task: StoredTask, row: Row, checked: bool) -> Record:
+    insert_unless_present(connection, trials, **task.ids, **row)
+    query = sa.select(trials).where(task.owns(trials), trials.c.kernel_key == row["kernel_key"])
     stored = connection.execute(query).one()
     if checked and stored.status == Status.OK and not stored.verified:
         set_outcome(connection, stored.id, {name: row[name] for name in OUTCOME}, UNVERIFIED)
         stored = connection.execute(query).one()
-    return record_of(stored, subject)
+    return record_of(stored, task)
 
 
 def set_outcome(
@@ -86,17 +86,17 @@ def set_outcome(
     connection.execute(trials.update().where(trials.c.id == big(trial_id), *only_if).values(outcome))
 
 
-def has_race(connection: sa.Connection, subject: Subject, moment: datetime) -> bool:
+def has_race(connection: sa.Connection, task: StoredTask, moment: datetime) -> bool:
     """Among those of one workload and target, a race is identified by its microsecond."""
-    query = sa.select(races.c.id).where(subject.owns(races), races.c.created_at == moment)
+    query = sa.select(races.c.id).where(task.owns(races), races.c.created_at == moment)
     return connection.scalar(query.limit(1)) is not None
 
 
-def insert_race(connection: sa.Connection, subject: Subject, race: Race, moment: datetime) -> None:
+def insert_race(connection: sa.Connection, task: StoredTask, race: Race, moment: datetime) -> None:
     """The caller has taken its turn, and has not found the race."""
     row = {"trials": race.trials, "method": storable(race.method), "versions": dict(race.versions)}
     insert = races.insert().returning(races.c.id)
-    race_id = connection.scalar(insert, subject.ids | row | {"created_at": moment})
+    race_id = connection.scalar(insert, task.ids | row | {"created_at": moment})
     entries = [
         {
             "race_id": race_id,
@@ -123,26 +123,26 @@ class NewRace:
 
     def __call__(self, connection: sa.Connection) -> None:
         take_turn(connection)  # this also waits for an earlier attempt that the server is still committing
-        subject = store_subject(connection, self._workload, self._target)
-        if self._moment is not None and has_race(connection, subject, self._moment):
+        task = store_task(connection, self._workload, self._target)
+        if self._moment is not None and has_race(connection, task, self._moment):
             return
         self._moment = datetime.now(UTC)
-        latest = connection.scalar(sa.select(sa.func.max(races.c.created_at)).where(subject.owns(races)))
+        latest = connection.scalar(sa.select(sa.func.max(races.c.created_at)).where(task.owns(races)))
         if latest is not None and in_utc(latest) >= self._moment:
             # Another machine's clock is ahead. The step is random, so that races in two copies differ.
             self._moment = in_utc(latest) + timedelta(microseconds=random.SystemRandom().randrange(1, 10**6))
         # A finalist may have been pruned while it raced.
         named = [entry.trial_id for entry in self._race.entries if entry.trial_id is not None]
-        query = sa.select(trials.c.id, subject.owns(trials)).where(trials.c.id.in_(named))
+        query = sa.select(trials.c.id, task.owns(trials)).where(trials.c.id.in_(named))
         stored = {None, *(trial_id for trial_id, own in connection.execute(query) if own)}
         entries = tuple(entry for entry in self._race.entries if entry.trial_id in stored)
-        insert_race(connection, subject, replace(self._race, entries=entries), self._moment)
+        insert_race(connection, task, replace(self._race, entries=entries), self._moment)
 
 
 def add_library_search(
-    connection: sa.Connection, subject: Subject, library: str, search: LibrarySearch, moment: datetime
+    connection: sa.Connection, task: StoredTask, library: str, search: LibrarySearch, moment: datetime
 ) -> bool:
     """False if one was stored already."""
     row = {"library": short_name(library), "tried": search.tried, "created_at": moment}
-    row |= subject.ids | _vendor_columns(search.best)
+    row |= task.ids | _vendor_columns(search.best)
     return insert_unless_present(connection, library_searches, **row) is not None

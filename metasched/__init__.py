@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from metasched import forks  # noqa: F401  it must see every fork from now on
 from metasched.errors import (
     BuildError,
+    BundleError,
     DatabaseError,
     DeviceError,
     InputError,
@@ -24,12 +25,13 @@ from metasched.workload.derived import backward, buckets, truncated
 
 if TYPE_CHECKING:
     from metasched.database import Database
-    from metasched.dispatch import matmul, quiet, record
+    from metasched.dispatch import coverage, matmul, quiet, record, refresh
     from metasched.exporting import export
     from metasched.runtime.kernel import Kernel
     from metasched.shape_files import read_shapes
+    from metasched.sources.bundling import bundle
+    from metasched.sources.loading import load
     from metasched.strategies import Evolutionary, ReplayTrace
-    from metasched.tuning.loading import load
     from metasched.tuning.results import Progress, TuneResult
     from metasched.tuning.sampling import sample
     from metasched.tuning.tuner import Tuner, tune
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "BuildError",
+    "BundleError",
     "Database",
     "DatabaseError",
     "DeviceError",
@@ -59,12 +62,15 @@ __all__ = [
     "TuningError",
     "backward",
     "buckets",
+    "bundle",
+    "coverage",
     "export",
     "load",
     "matmul",
     "quiet",
     "read_shapes",
     "record",
+    "refresh",
     "sample",
     "truncated",
     "tune",
@@ -79,12 +85,15 @@ _LAZY = {
     "ReplayTrace": "strategies",
     "TuneResult": "tuning.results",
     "Tuner": "tuning.tuner",
+    "bundle": "sources.bundling",
+    "coverage": "dispatch",
     "export": "exporting",
-    "load": "tuning.loading",
+    "load": "sources.loading",
     "matmul": "dispatch",
     "quiet": "dispatch",
     "read_shapes": "shape_files",
     "record": "dispatch",
+    "refresh": "dispatch",
     "sample": "tuning.sampling",
     "tune": "tuning.tuner",
 }

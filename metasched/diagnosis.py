@@ -10,19 +10,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from metasched.baselines import library_version
 from metasched.compiler.nvrtc import nvrtc_version
 from metasched.database.locations import database_url, sqlite_file
 from metasched.database.store import Database, Location
 from metasched.errors import MetaschedError, summary
 from metasched.hardware import host_cpu, local_gpu
+from metasched.measure.preflight import check_cuda_compiler
 from metasched.measure.runner_client import RunnerClient
-from metasched.measure.worker import Worker
 from metasched.paths import cache_folder, default_database
 from metasched.runtime.artifact import Artifact
-from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target, generic_gpu
-from metasched.tuning.preflight import check_cuda_compiler, check_tvm
-from metasched.version import tool_versions
+from metasched.version import check_tvm, tool_versions
+from metasched.workers.worker import Worker
 from metasched.workload import Matmul
 
 _PROBE = Matmul(64, 64, 64, dtype="float16")

@@ -27,6 +27,10 @@ class NotADatabaseError(DatabaseError, InputError):
     exit_code = 2
 
 
+class BundleError(NotADatabaseError):
+    """A bundle is missing, damaged, or from a later release."""
+
+
 class NotTunedError(MetaschedError, LookupError):
     """The database holds no working kernel for the workload and target."""
 

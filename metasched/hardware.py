@@ -11,6 +11,7 @@ from pathlib import Path
 from metasched.errors import TargetError
 from metasched.target import Target, generic_gpu
 
+MAX_THREADS = 256  # that an option may ask for
 # The widest that the CPU has wins: its flag in /proc/cpuinfo, our name, vector bytes, vector registers.
 _INSTRUCTION_SETS = (
     ("avx512f", "avx512", 64, 32),

@@ -1,21 +1,16 @@
 """What a search produces and the database keeps, as plain values."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from metasched.digests import digest as digest
 from metasched.target import Target
 from metasched.workload import Workload
 
 Decisions = Mapping[str, int]
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def kernel_key(space: str, decisions: Decisions) -> str:
@@ -157,6 +152,17 @@ class Race:
     def fastest(self, *roles: Role) -> RaceEntry | None:
         running = [entry for entry in self.entries if entry.role in roles]
         return min(running, key=lambda entry: entry.seconds, default=None)
+
+    def winning_call(self, library: str | None) -> VendorCall | None:
+        """How to call this version of the library, if the library won."""
+        checked = [entry for entry in self.entries if entry.verified and entry.role is not Role.PADDED]
+        calls = [entry.vendor for entry in sorted(checked, key=lambda entry: entry.seconds)]
+        if not calls or calls[0] is None or library is None:
+            return None
+        if library == self.versions.get("vendor"):
+            return calls[0]
+        # Another version has other algorithms, which nobody has checked. Its default call means the same.
+        return next((call for call in calls if call and call.role is Role.DEFAULT), None)
 
     @property
     def baseline(self) -> Baseline | None:

@@ -2,7 +2,10 @@
 
 import functools
 
+from metasched.errors import TuningError
+
 VERSION = "0.1.0"
+SUPPORTED_TVM_FFI = "0.1.14"
 
 
 @functools.cache
@@ -17,3 +20,11 @@ def tool_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return versions
+
+
+def check_tvm() -> None:
+    found = tool_versions().get("apache-tvm-ffi", SUPPORTED_TVM_FFI)
+    if not found.startswith(SUPPORTED_TVM_FFI):
+        raise TuningError(
+            f"TVM crashes with apache-tvm-ffi {found}; pip install 'apache-tvm-ffi==0.1.14.post1'"
+        )

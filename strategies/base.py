@@ -80,7 +80,7 @@ class TuneContext:
         """
         workload, chosen = as_workload(workload), select_spaces(spaces)
         if not (designs := trace_spaces(chosen, workload, target)):
-            names = ", ".join(each.name for each in chosen if spaces or isinstance(workload, each.takes))
+            names = ", ".join(each.name for each in chosen if spaces or each.suits(workload))
             raise InputError(f"no kernel for {workload} on {target} in the spaces {names}")
 
         def obeys_hardware(candidate: Candidate) -> bool:

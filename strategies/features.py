@@ -6,7 +6,7 @@ import math
 from metasched.records import Decisions
 from metasched.spaces import Space
 from metasched.target import Target
-from metasched.workload import Matmul, Workload
+from metasched.workload import Matmul, Workload, kind_part
 
 
 def kernel_features(workload: Matmul, target: Target, space: Space, decisions: Decisions) -> dict[str, float]:
@@ -27,16 +27,5 @@ def _cached_features(
 
 @functools.lru_cache(maxsize=256)
 def _workload_features(workload: Workload, target: Target) -> dict[str, float]:
-    if not isinstance(workload, Matmul):
-        return {}  # a function's model learns from that function alone
-    operands = workload.operands
-    return {
-        "intensity": math.log2(workload.flops / workload.bytes_moved),
-        "work_a_core": math.log2(workload.flops / target.cores),
-        "bytes_in_l2": workload.bytes_moved / max(target.cache_bytes, 1),
-        "output_share": operands["c"].data_bytes / workload.bytes_moved,
-        "element_bytes": workload.in_type.size,
-        "whole_lines": sum(operands[name].rows_aligned(128) for name in "abc"),
-        "inputs_along_k": sum(map(workload.k_contiguous, "ab")),
-        "epilogue_work": sum(1 if step.exact else 7 for step in workload.steps),
-    }
+    features: dict[str, float] = kind_part(workload.kind, "features").workload_features(workload, target)
+    return features

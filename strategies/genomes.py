@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm import s_tir
 
+from metasched.kinds.function.spaces.generated import RuleDesign
 from metasched.records import Decisions, kernel_key
 from metasched.spaces import DesignSpace, Space
-from metasched.spaces.rules.generated import RuleDesign
 from metasched.strategies.base import Candidate, TuneContext, passes
 from metasched.strategies.rule_genes import RuleGenes
 

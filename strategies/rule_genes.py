@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import s_tir
 
+from metasched.kinds.function.spaces.generated import RuleDesign
+from metasched.kinds.function.spaces.sampled import Sampled
 from metasched.records import Decisions
-from metasched.spaces.rules.generated import RuleDesign
-from metasched.spaces.rules.sampled import Sampled
 
 _INLINED = -2
 _ATTEMPTS = 20

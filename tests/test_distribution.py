@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from metasched.measure.imports import keep_torch_out
+from metasched.workers.imports import keep_torch_out
 
 ROOT = Path(__file__).parent.parent
 

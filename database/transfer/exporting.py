@@ -16,7 +16,7 @@ from metasched.database.connection import Connections
 from metasched.database.paging import Selection, stream
 from metasched.database.queries import in_utc, records_of
 from metasched.database.schema import library_searches, race_entries, races, trials
-from metasched.database.subjects import SUBJECTS_IN_MEMORY, Subject, workload_key
+from metasched.database.tasks import TASKS_IN_MEMORY, StoredTask, workload_key
 from metasched.database.transfer.files import file_path, new_file
 from metasched.database.transfer.lines import ENTRY_FIELDS, RESULT_FIELDS, Fields, write_line
 from metasched.errors import InputError
@@ -98,12 +98,12 @@ def _entries_by_race(connection: sa.Connection, rows: Sequence[Any]) -> dict[int
 
 
 def _decode(
-    kind: str, connection: sa.Connection, rows: Sequence[Any], subjects: list[Subject]
-) -> list[tuple[Subject, Fields]]:
+    kind: str, connection: sa.Connection, rows: Sequence[Any], tasks: list[StoredTask]
+) -> list[tuple[StoredTask, Fields]]:
     entries = _entries_by_race(connection, rows) if kind == "race" else {}
     return [
-        (subject, _own_fields(kind, row, entries=entries.get(row.id, [])))
-        for row, subject in zip(rows, subjects, strict=True)
+        (task, _own_fields(kind, row, entries=entries.get(row.id, [])))
+        for row, task in zip(rows, tasks, strict=True)
     ]
 
 
@@ -123,23 +123,23 @@ class _JsonLines:
         )
         return Exported(
             self._write_all("trial", selection),
-            self._write_all("race", Selection(races, selection.subjects, [races.c.id <= (last or 0)])),
-            self._write_all("library_search", Selection(library_searches, selection.subjects)),
+            self._write_all("race", Selection(races, selection.tasks, [races.c.id <= (last or 0)])),
+            self._write_all("library_search", Selection(library_searches, selection.tasks)),
         )
 
     def _write_all(self, kind: str, selection: Selection) -> int:
         count = 0
-        for subject, fields in stream(self._connections, selection, functools.partial(_decode, kind)):
-            self._out.write(write_line(kind, self._subject_fields(subject) | fields))
+        for task, fields in stream(self._connections, selection, functools.partial(_decode, kind)):
+            self._out.write(write_line(kind, self._task_fields(task) | fields))
             count += 1
         return count
 
-    def _subject_fields(self, subject: Subject) -> Fields:
-        if (ids := (subject.workload_id, subject.target_id)) not in self._described:
-            if len(self._described) > SUBJECTS_IN_MEMORY:
+    def _task_fields(self, task: StoredTask) -> Fields:
+        if (ids := (task.workload_id, task.target_id)) not in self._described:
+            if len(self._described) > TASKS_IN_MEMORY:
                 self._described.clear()
-            workload = self._workload_field(subject.workload_id, subject.workload)
-            self._described[ids] = {"workload": workload, "target": subject.target.describe()}
+            workload = self._workload_field(task.workload_id, task.workload)
+            self._described[ids] = {"workload": workload, "target": task.target.describe()}
         return self._described[ids]
 
     def _workload_field(self, workload_id: int, workload: Workload) -> Fields:

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from metasched.database.connection import Connections
 from metasched.database.queries import PAGE
 from metasched.database.schema import workloads
-from metasched.database.subjects import SUBJECTS_IN_MEMORY, store_workload
+from metasched.database.tasks import TASKS_IN_MEMORY, store_workload
 from metasched.database.transfer.files import numbered_lines
 from metasched.database.transfer.lines import Fields, read_line
 from metasched.database.transfer.merging import Owner, Result, merge
@@ -122,7 +122,7 @@ class Importer:
     def _owner(self, fields: Fields) -> Owner:
         described, target = fields["workload"], fields["target"]
         if (key := json.dumps([described, target])) not in self._owners:
-            if len(self._owners) > SUBJECTS_IN_MEMORY:
+            if len(self._owners) > TASKS_IN_MEMORY:
                 self._owners.clear()
             workload = _workload(self._definition(described["key"]) if "key" in described else described)
             self._owners[key] = Owner(workload, Target.from_description(target))
@@ -140,8 +140,8 @@ class Importer:
         if not self._batch:
             return
         merged = self._connections.write(partial(merge, results=self._batch))
-        for owner, subject in merged.subjects.items():
-            owner.subject = subject
+        for owner, task in merged.tasks.items():
+            owner.task = task
         for number, reason in merged.problems:
             self._complain(number, reason)
         self._counts += merged.counts

@@ -11,7 +11,7 @@ from metasched.database import writes
 from metasched.database.engines import insert_new, take_turn
 from metasched.database.queries import LATEST_FIRST, entry_of, latest_race, race_of, search_of
 from metasched.database.schema import race_entries, races, trials
-from metasched.database.subjects import Subject, store_subject
+from metasched.database.tasks import StoredTask, store_task
 from metasched.database.transfer.lines import Fields, moment
 from metasched.records import Measurement, Race, Role, Status
 from metasched.target import Target
@@ -24,7 +24,7 @@ class Owner:
 
     workload: Workload
     target: Target
-    subject: Subject | None = None  # once their rows are known to be committed
+    task: StoredTask | None = None  # once their rows are known to be committed
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Result:
 class Merged:
     counts: Counter[str] = field(default_factory=Counter)  # by the names of `Imported`'s fields
     problems: list[tuple[int, str]] = field(default_factory=list)
-    subjects: dict[Owner, Subject] = field(default_factory=dict)
+    tasks: dict[Owner, StoredTask] = field(default_factory=dict)
     restored: defaultdict[Owner, set[int]] = field(default_factory=lambda: defaultdict(set))  # trials' ids
 
 
@@ -48,7 +48,7 @@ def merge(connection: sa.Connection, results: list[Result]) -> Merged:
     take_turn(connection)  # or two imports of one file could each add a race
     merged = Merged()
     for owner in dict.fromkeys(result.owner for result in results):
-        merged.subjects[owner] = owner.subject or store_subject(connection, owner.workload, owner.target)
+        merged.tasks[owner] = owner.task or store_task(connection, owner.workload, owner.target)
     _merge_trials(connection, [result for result in results if result.kind == "trial"], merged)
     for result in results:
         if result.kind == "race":
@@ -56,20 +56,20 @@ def merge(connection: sa.Connection, results: list[Result]) -> Merged:
         elif result.kind == "library_search":
             _merge_library_search(connection, result, merged)
     for owner, trial_ids in merged.restored.items():
-        _reinstate_champion(connection, merged.subjects[owner], trial_ids)
+        _reinstate_champion(connection, merged.tasks[owner], trial_ids)
     return merged
 
 
-def _reinstate_champion(connection: sa.Connection, subject: Subject, restored: set[int]) -> None:
+def _reinstate_champion(connection: sa.Connection, task: StoredTask, restored: set[int]) -> None:
     """A slower kernel may have won a race that a restored one missed. Then its own last race leads again."""
     query = sa.select(races.c.id).join(race_entries).where(race_entries.c.trial_id.in_(restored))
     race_id = connection.scalar(query.order_by(*LATEST_FIRST).limit(1))
-    if race_id is None or (latest := latest_race(connection, subject)) is None:
+    if race_id is None or (latest := latest_race(connection, task)) is None:
         return
     earlier = race_of(connection, race_id)
     champion, successor = earlier.fastest(Role.GENERATED), latest.fastest(Role.GENERATED)
     if champion and champion.trial_id in restored and (not successor or champion.seconds < successor.seconds):
-        writes.NewRace(subject.workload, subject.target, earlier)(connection)
+        writes.NewRace(task.workload, task.target, earlier)(connection)
 
 
 def _trial_row(result: Result) -> writes.Row:
@@ -95,21 +95,21 @@ def _weight(row: writes.Row) -> int:
     return int(outcome.status is Status.OK)
 
 
-def _stored(connection: sa.Connection, subject: Subject, keys: list[str]) -> dict[str, writes.Row]:
+def _stored(connection: sa.Connection, task: StoredTask, keys: list[str]) -> dict[str, writes.Row]:
     columns = trials.c.kernel_key, trials.c.id, trials.c.status, trials.c.verified, trials.c.error
-    query = sa.select(*columns).where(subject.owns(trials), trials.c.kernel_key.in_(keys))
+    query = sa.select(*columns).where(task.owns(trials), trials.c.kernel_key.in_(keys))
     return {row.kernel_key: row._asdict() for row in connection.execute(query)}
 
 
 def _merge_trials(connection: sa.Connection, results: list[Result], merged: Merged) -> None:
-    rows: list[writes.Row] = [_trial_row(result) | merged.subjects[result.owner].ids for result in results]
+    rows: list[writes.Row] = [_trial_row(result) | merged.tasks[result.owner].ids for result in results]
     keys = defaultdict(list)
     for result, row in zip(results, rows, strict=True):
         keys[result.owner].append(row["kernel_key"])
     known = {
-        (merged.subjects[owner].workload_id, merged.subjects[owner].target_id, key): stored
+        (merged.tasks[owner].workload_id, merged.tasks[owner].target_id, key): stored
         for owner, own_keys in keys.items()
-        for key, stored in _stored(connection, merged.subjects[owner], own_keys).items()
+        for key, stored in _stored(connection, merged.tasks[owner], own_keys).items()
     }
     new = []
     for result, row in zip(results, rows, strict=True):
@@ -134,12 +134,12 @@ def _merge_trials(connection: sa.Connection, results: list[Result], merged: Merg
 
 
 def _merge_race(connection: sa.Connection, result: Result, merged: Merged) -> None:
-    subject, fields = merged.subjects[result.owner], result.fields
-    if writes.has_race(connection, subject, when := moment(fields["created_at"])):
+    task, fields = merged.tasks[result.owner], result.fields
+    if writes.has_race(connection, task, when := moment(fields["created_at"])):
         merged.counts["duplicates"] += 1
         return
     keys = [entry["kernel_key"] for entry in fields["entries"] if entry["kernel_key"] is not None]
-    ids = {key: stored["id"] for key, stored in _stored(connection, subject, keys).items()}
+    ids = {key: stored["id"] for key, stored in _stored(connection, task, keys).items()}
     if ids.keys() != set(keys):
         # Without one of its entries it might name the wrong winner.
         merged.problems.append(
@@ -151,13 +151,13 @@ def _merge_race(connection: sa.Connection, result: Result, merged: Merged) -> No
         for entry in fields["entries"]
     )
     writes.insert_race(
-        connection, subject, Race(entries, fields["method"], fields["trials"], fields["versions"]), when
+        connection, task, Race(entries, fields["method"], fields["trials"], fields["versions"]), when
     )
     merged.counts["races"] += 1
 
 
 def _merge_library_search(connection: sa.Connection, result: Result, merged: Merged) -> None:
-    subject, fields = merged.subjects[result.owner], result.fields
+    task, fields = merged.tasks[result.owner], result.fields
     search, when = search_of(SimpleNamespace(**fields)), moment(fields["created_at"])
-    is_new = writes.add_library_search(connection, subject, fields["library"], search, when)
+    is_new = writes.add_library_search(connection, task, fields["library"], search, when)
     merged.counts["library_searches" if is_new else "duplicates"] += 1

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from metasched.cli import bench, db, doctor, export, report, sample, serve, shapes, tune
+from metasched.cli import bench, bundle, db, doctor, export, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
-from metasched.measure.imports import collect_rarely, keep_scikit_learn_out, keep_torch_out
 from metasched.version import VERSION
+from metasched.workers.imports import collect_rarely, keep_scikit_learn_out, keep_torch_out
 from metasched.workload import parse_shape
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -21,6 +21,7 @@ for command in (
     bench.bench,
     shapes.shapes,
     sample.sample,
+    bundle.bundle,
     export.export,
     report.report,
     serve.serve,

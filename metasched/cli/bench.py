@@ -49,8 +49,8 @@ def bench(
     budget = SearchOptions.checked(strategy, trials, seed, trials_per_iter=trials_per_iter, threads=threads)
     device = resolve_target(target)
 
+    from metasched.measure.preflight import check_workload
     from metasched.tuning.benchmark import figures_of
-    from metasched.tuning.preflight import check_workload
     from metasched.tuning.roofline import Roofline
     from metasched.tuning.tuner import Tuner
 

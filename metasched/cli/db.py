@@ -170,7 +170,7 @@ def _readable_trace(record: Record) -> str:
 
 
 def _source(record: Record) -> str | None:
-    from metasched.tuning.loading import build_record
+    from metasched.workers.builder_pool import build_record
 
     try:
         return build_record(record).source

@@ -76,7 +76,7 @@ def sample(
 
 
 def _compile(workload: Matmul, target: Target, kernels: list[tuple[str, Decisions]]) -> list[dict[str, Any]]:
-    from metasched.measure.builder_pool import BuilderPool
+    from metasched.workers.builder_pool import BuilderPool
 
     outcomes: list[dict[str, Any]] = []
     with BuilderPool(usable_cpus()) as builders:

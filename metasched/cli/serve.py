@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from metasched.cli import options as opt
+from metasched.durations import parse_seconds
 from metasched.errors import MetaschedError
 from metasched.paths import default_database
 from metasched.service.settings import DEFAULT_PORT, TOKEN_VARIABLE, Limits, Settings
-from metasched.tuning.options import parse_seconds
 
 
 def _limit(help_text: str) -> Any:
@@ -64,13 +64,13 @@ def serve(
         raise MetaschedError("the server needs the service extra; in a clone, pip install '.[service]'")
 
     from metasched.service import server
-    from metasched.service.cluster_stations import cluster_stations
-    from metasched.service.stations import local_stations
+    from metasched.service.cluster_slots import cluster_slots
+    from metasched.service.device_slots import local_slots
 
     logging.getLogger("metasched.service").setLevel(logging.INFO)
     if ray is None:
-        stations = local_stations(target or (), all_gpus)
-        server.serve(db or default_database(), lambda: stations, settings)
+        slots = local_slots(target or (), all_gpus)
+        server.serve(db or default_database(), lambda: slots, settings)
     else:
-        with cluster_stations(ray, target or ()) as present:
+        with cluster_slots(ray, target or ()) as present:
             server.serve(db or default_database(), present, settings)

@@ -96,7 +96,7 @@ def tune(
         tune_on_server(server, counts, target, settings | {"timeout": timeout}, json, many=file is not None)
         return
 
-    from metasched.tuning.preflight import check_workload
+    from metasched.measure.preflight import check_workload
     from metasched.tuning.tuner import Tuner
 
     # Before the database is created. A cluster's devices are known only once it is joined.

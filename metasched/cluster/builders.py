@@ -12,8 +12,8 @@ import ray
 
 from metasched.cluster import on_node
 from metasched.cluster.calls import on_nodes, result_of
+from metasched.cluster.live_nodes import LiveNodes
 from metasched.cluster.nodes import Node
-from metasched.cluster.roster import Roster
 from metasched.errors import MachineError, TuningError
 from metasched.measure.runner_pool import MOST_ATTEMPTS, DeviceLost
 from metasched.records import Decisions
@@ -39,8 +39,8 @@ class _Order:
 
 
 class RayBuilders:
-    def __init__(self, roster: Roster, target: Target) -> None:
-        self._roster, self._target = roster, target
+    def __init__(self, live_nodes: LiveNodes, target: Target) -> None:
+        self._live_nodes, self._target = live_nodes, target
         self.failure: Exception | None = None  # while set, builds fail with it
         self._inbox: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._dispatch, name="metasched-build", daemon=True)
@@ -48,7 +48,7 @@ class RayBuilders:
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for node in self._roster.nodes if node.builds_for(self._target)]
+        return [node for node in self._live_nodes.nodes if node.builds_for(self._target)]
 
     @property
     def size(self) -> int:

@@ -89,6 +89,21 @@ def _import_ray() -> Any:
     return ray
 
 
+@contextmanager
+def _with_replacements(ray: Any) -> Iterator[None]:
+    """Without one of them a password could be published, so a Ray that lacks it is refused."""
+    with ExitStack() as replaced:
+        for name, value in _REPLACED.items():
+            try:
+                replaced.enter_context(mock.patch(f"ray._private.{name}", value))
+            except (AttributeError, ImportError) as error:
+                raise MetaschedError(
+                    f"metasched needs ray._private.{name}, which Ray {ray.__version__} lacks; "
+                    "upgrade metasched, or install an earlier Ray"
+                ) from error
+        yield
+
+
 def _connect(ray: Any, address: str, endpoint: tuple[str, int] | None) -> None:
     if endpoint:
         try:
@@ -97,9 +112,7 @@ def _connect(ray: Any, address: str, endpoint: tuple[str, int] | None) -> None:
             raise InputError(f"no Ray cluster answers at {address} ({error}); check `ray status`") from error
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with ExitStack() as replaced:
-            for name, value in _REPLACED.items():
-                replaced.enter_context(mock.patch(f"ray._private.{name}", value, create=True))
+        with _with_replacements(ray):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError as error:
         raise InputError(f"the Ray cluster at {address} refuses this process: {summary(error)}") from error

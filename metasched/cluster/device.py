@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from metasched.cluster.calls import on_nodes, result_of
 from metasched.cluster.nodes import Node
 from metasched.cluster.on_node import RunnerActor
-from metasched.measure.runner_pool import DeviceLost, T, Task
+from metasched.measure.runner_pool import DeviceLost, RunnerCall, T
 from metasched.target import Target
 
 _POLL_SECONDS = 0.1
@@ -54,8 +54,8 @@ class RayDevice:
                 self._kill_actor()
                 raise
 
-    def run(self, task: Task[T]) -> T:
-        result: T = self._result(self._actor.run.remote(task))
+    def run(self, call: RunnerCall[T]) -> T:
+        result: T = self._result(self._actor.run.remote(call))
         return result
 
     def release(self) -> None:

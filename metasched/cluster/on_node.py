@@ -16,15 +16,15 @@ from metasched.cluster.nodes import Facts
 from metasched.compiler.cache import DiskCache, generator_fingerprint
 from metasched.errors import BuildError
 from metasched.hardware import device_memory_bytes, host_cpu, local_gpus
-from metasched.measure import scratch
-from metasched.measure.builder_pool import BuilderPool
+from metasched.measure.preflight import check_cuda_compiler, check_toolchain
 from metasched.measure.runner_client import RunnerClient
-from metasched.measure.runner_pool import T, Task
+from metasched.measure.runner_pool import RunnerCall, T
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.tuning.preflight import check_cuda_compiler, check_toolchain
 from metasched.version import tool_versions
+from metasched.workers import scratch
+from metasched.workers.builder_pool import BuilderPool
 from metasched.workload import Workload
 
 
@@ -79,8 +79,8 @@ class RunnerActor:
         self._runner = RunnerClient(target, timeout)
         self._runner.wait_until_ready()
 
-    def run(self, task: Task[T]) -> T:
-        return task(self._runner)
+    def run(self, call: RunnerCall[T]) -> T:
+        return call(self._runner)
 
     def stop(self) -> None:
         self._runner.close()

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from metasched.compiler.cuda import compile_for_gpu
-from metasched.compiler.function import compile_function
-from metasched.compiler.llvm import compile_for_cpu
 from metasched.errors import BuildError
 from metasched.records import Decisions
 from metasched.runtime.artifact import Artifact
 from metasched.spaces import SPACES, Space
+from metasched.spaces.base import tir_of
 from metasched.target import Target
-from metasched.workload import Function
 
 
 class Builder:
@@ -22,9 +19,6 @@ class Builder:
                     f"the space {space!r} is not built in; pass it in spaces=, or upgrade metasched"
                 )
             space = SPACES[space]
-        if not issubclass(type(workload), space.takes):
+        if not space.suits(workload):
             raise BuildError(f"the space {space.name!r} has no kernels for {workload}")
-        program = space.program(workload, target, decisions)
-        if isinstance(workload, Function):
-            return compile_function(program, workload, target)
-        return compile_for_cpu(program, target) if target.kind == "cpu" else compile_for_gpu(program, target)
+        return tir_of(workload).compile_program(space.program(workload, target, decisions), workload, target)

@@ -8,7 +8,6 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-import metasched
 from metasched.paths import cache_folder
 from metasched.records import Decisions, digest
 from metasched.runtime.artifact import Artifact
@@ -19,7 +18,20 @@ from metasched.workload import Workload
 MAX_CACHE_BYTES = 1 << 30
 _KEY = re.compile("[0-9a-f]{64}")
 # No builder imports these packages, which a test checks. Every other source file counts, wherever it moves.
-SHAPE_NO_KERNEL = frozenset({"cli", "cluster", "database", "dispatch", "report", "service", "strategies"})
+SHAPE_NO_KERNEL = frozenset(
+    {
+        "cli",
+        "cluster",
+        "database",
+        "dispatch",
+        "report",
+        "service",
+        "sources",
+        "strategies",
+        "torch",
+        "tuning",
+    }
+)
 _SOURCE_SUFFIXES = (".py", ".c", ".cu", ".cuh", ".h")
 _TVM = ("apache-tvm", "apache-tvm-ffi")
 _COMPILERS = {"cpu": _TVM, "cuda": (*_TVM, "nvidia-cuda-nvrtc")}
@@ -33,7 +45,7 @@ def generator_sources(package: Path) -> list[Path]:
 
 
 @functools.cache
-def generator_fingerprint(package: Path = Path(metasched.__file__).parent) -> str:
+def generator_fingerprint(package: Path = Path(__file__).parents[1]) -> str:
     """Changes with any of our code that shapes a kernel."""
     return digest(
         {

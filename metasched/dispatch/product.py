@@ -5,22 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from metasched.database.store import Database, Location
+from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.fallback import deliver, library_call
 from metasched.dispatch.operands import check_operands
 from metasched.dispatch.recording import note_call, recordings
-from metasched.dispatch.selection import _silenced, tuned_kernel
+from metasched.dispatch.selection import choose, remember, silenced
+from metasched.dispatch.shortcut import Shortcut, shortcut
 from metasched.dispatch.views import Product
 from metasched.runtime.arrays import Arrays, arrays_like
 from metasched.runtime.kernel import Kernel
-from metasched.runtime.shortcut import Shortcut, shortcut
-from metasched.runtime.vendor_calls import default_calls
+from metasched.runtime.source import change_listeners
+from metasched.sources.opening import Db
 from metasched.workload import known_dtype
 
 # Equal for two calls that differ only in their addresses.
 Key = tuple[Any, ...]
-
-_MAX_ROUTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,20 +27,29 @@ class Route:
     """What served a call."""
 
     run: Shortcut
-    races: int  # how many this process had added by then
+    tally: Tally
     is_kernel: bool = False  # and not the arrays' library
     unwarned: bool = False  # a miss that `quiet` kept from warning
 
 
+# Replaced, and not emptied, so that a call under way cannot add a route that is out of date.
 _routes: dict[Key, Route] = {}
+
+
+def _forget_routes() -> None:
+    global _routes
+    _routes = {}
+
+
+change_listeners.append(_forget_routes)
 
 
 def known_route(key: Key) -> Route | None:
     """What served the last call of this kind, unless the next must go through the checks again."""
     route = _routes.get(key)
-    if route is None or recordings or route.races != Database.all_races_added:
+    if route is None or recordings or (route.unwarned and not silenced.get()):
         return None
-    return None if route.unwarned and not _silenced.get() else route
+    return route
 
 
 def checked_product(
@@ -50,7 +58,7 @@ def checked_product(
     bias: Any,
     out: Any,
     accumulate: bool,
-    db: Database | Location,
+    db: Db,
     autotune: bool,
     key: Key | None,
     precision: str | None = None,
@@ -60,22 +68,25 @@ def checked_product(
 
     `precision` is what float32 inputs may be rounded to.
     """
-    shape, races = check_operands(a, b, bias, out, accumulate), Database.all_races_added
-    arrays, kernel, unwarned = arrays_like(a), None, False
+    shape, routes = check_operands(a, b, bias, out, accumulate), _routes
+    arrays, kernel, tally, unwarned = arrays_like(a), None, Tally(), False
     # No CPU kernel of ours rounds its inputs, so a program that allows it is left to its library.
     if _tunable(a, b) and (precision is None or arrays.gpu is not None):
         product = Product.of(arrays, a, b, bias is not None, out, accumulate, precision)
         note_call(product.workload)
         device = "cpu" if arrays.gpu is None else f"cuda:{arrays.gpu}"
-        kernel = tuned_kernel(product.workload, device, db, autotune)
-        unwarned = kernel is None and _silenced.get()
-    if kernel is None or _is_default_call(kernel):
+        choice = choose(product.workload, device, db, autotune)
+        kernel, tally = choice.kernel, tally_for(product.workload, device, choice)
+        unwarned = not choice.tuned and silenced.get()
+    tally.calls += 1
+    if kernel is None:
         call = library_call(a, b, bias)
-        _remember(key, Route(library or call, races, unwarned=unwarned))
+        if key:
+            remember(routes, key, Route(library or call, tally, unwarned=unwarned))
         return deliver(call(a, b, bias), out, accumulate)
 
     if key and shape and (run := _shortcut_for(kernel, product, arrays, a, b, bias, shape)):
-        _remember(key, Route(run, races, is_kernel=True))
+        remember(routes, key, Route(run, tally, is_kernel=True))
     c = kernel(product.a, product.b, out=product.c, **({} if bias is None else {"bias": bias}))
     if product.c is not None:
         return out
@@ -84,23 +95,8 @@ def checked_product(
     return deliver(c, out, accumulate)
 
 
-def _remember(key: Key | None, route: Route) -> None:
-    if key is not None:
-        if len(_routes) >= _MAX_ROUTES:
-            _routes.clear()
-        _routes[key] = route
-
-
 def _tunable(a: Any, b: Any) -> bool:
     return bool(known_dtype(a.dtype)) and 0 not in (*a.shape, *b.shape) and getattr(a.dtype, "isnative", True)
-
-
-def _is_default_call(kernel: Kernel) -> bool:
-    """Whether the race was won by what the arrays' library does anyway. For int8 and fp8 it does less."""
-    dtype = kernel.workload.in_type
-    if kernel.source is not None or not dtype.is_float or dtype.scaled:
-        return False
-    return any(call.name == kernel.name for call in default_calls(kernel.workload, kernel.target))
 
 
 def _shortcut_for(

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from metasched.database.store import Database, Location
 from metasched.dispatch.fallback import deliver, numpy_product
 from metasched.dispatch.operands import as_array, is_tensor
 from metasched.dispatch.product import checked_product, known_route
 from metasched.runtime.arrays import OperandError
+from metasched.sources.opening import Db
 
 
 def matmul(
@@ -23,7 +23,7 @@ def matmul(
     bias: Any = None,
     out: Any = None,
     accumulate: bool = False,
-    db: Database | Location = None,
+    db: Db = None,
     autotune: bool = False,
 ) -> Any:
     """`numpy.matmul` for NumPy arrays, and `torch.matmul` for tensors, of one dtype and device.
@@ -47,6 +47,7 @@ def matmul(
         of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)
         key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, of_bias, db, autotune
         if (route := known_route(key)) and (c := route.run(a, b, bias)) is not None:
+            route.tally.calls += 1
             return c
         return checked_product(a, b, bias, None, False, db, autotune, key)
     return _any_product(a, b, bias, out, accumulate, db, autotune)
@@ -59,9 +60,7 @@ def _tensor_matmul() -> Callable[..., Any]:
     return function
 
 
-def _any_product(
-    a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Database | Location, autotune: bool
-) -> Any:
+def _any_product(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
     a, b, bias, written = operands = [as_array(each) for each in (a, b, bias, out)]
     if a is None or b is None:
         raise OperandError("a and b must be arrays or tensors, not None")

@@ -1,4 +1,4 @@
-"""Chooses an implementation for a workload once, and keeps it."""
+"""Chooses an implementation for each workload. The source is asked once for each shape of weight."""
 
 import functools
 import logging
@@ -9,99 +9,194 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
-from metasched.database.store import Database, Location, opened
-from metasched.errors import InputError, NotTunedError, TuningError
+from metasched.errors import summary
 from metasched.hardware import resolve_target
-from metasched.paths import default_database
+from metasched.records import Role
 from metasched.runtime.kernel import Kernel
-from metasched.tuning.loading import load
-from metasched.tuning.tuner import tune
+from metasched.runtime.source import KernelSource, Tuned, announce_change, change_listeners
+from metasched.sources.loading import load_tuned, vendor_choice
+from metasched.sources.opening import Db, open_source
 from metasched.workload import Matmul
 
+MOST_REMEMBERED = 4096  # entries in each of dispatch's tables
+
 log = logging.getLogger("metasched")
-_silenced = ContextVar("metasched_quiet", default=False)
-# One search at a time: two would disturb each other's timings.
-_tuning = threading.Lock()
-_warned: set[tuple[Matmul, str]] = set()
+silenced = ContextVar("metasched_quiet", default=False)
+_target = functools.cache(resolve_target)
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel | None = None  # None stands for the arrays' own library
+    tuned: bool = False  # so the library, if chosen, won its race
+
+
+_MISS = Choice()
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    """Returns the value. A full table starts again."""
+    if len(table) >= MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
 
 
 @dataclass
-class _Choice:
+class _WeightShape:
+    """What a source holds for one N and K on one device, whatever the M, the dtype and the layout."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
-    kernel: Kernel | None = None
-    looked_up_at: int | None = None  # `Database.races_added` at the time
-    searched: bool = False
+    source: KernelSource | None = None  # None until it has been asked, and if it failed
+    stored: dict[Matmul, Tuned] | None = None
+    choices: dict[Matmul, Choice] = field(default_factory=dict)  # for the stored workloads
 
 
-_choices: dict[tuple[Matmul, str, Database | Location], _Choice] = {}
-_target = functools.cache(resolve_target)
+class _Known:
+    sources: dict[Any, KernelSource | None]
+    shapes: dict[tuple[Any, ...], _WeightShape]
+    searching: threading.Lock  # two searches at once would disturb each other's timings
+
+
+_known = _Known()
+# These outlast `refresh`: a kernel is never unloaded, a failed search is not repeated, nor is a warning.
+_kernels: dict[tuple[Any, ...], Kernel] = {}
+_searched: dict[tuple[Any, ...], None] = {}
+_warned: dict[tuple[Any, ...], None] = {}
+
+
+def _forget() -> None:
+    _known.sources, _known.shapes = {}, {}
+
+
+def _start_process() -> None:
+    """A forked child may have copied locks that another thread held."""
+    _forget()
+    _known.searching = threading.Lock()
+
+
+_start_process()
+change_listeners.append(_forget)
+os.register_at_fork(after_in_child=_start_process)
+
+
+def refresh() -> None:
+    """Makes later calls see what other processes have tuned or bundled, and `$METASCHED_DB` as it is now.
+
+    A CUDA graph keeps the kernels that it captured.
+    """
+    announce_change()
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """Within this, an untuned workload logs no warning."""
-    token = _silenced.set(True)
+    token = silenced.set(True)
     try:
         yield
     finally:
-        _silenced.reset(token)
+        silenced.reset(token)
 
 
-def tuned_kernel(workload: Matmul, device: str, db: Database | Location, autotune: bool) -> Kernel | None:
-    """The database is asked once, and again only after this process has tuned something."""
-    db_key = db if isinstance(db, Database) else os.fspath(db or default_database())
-    stored = _stored_like(workload.n, workload.k, device, db_key, Database.all_races_added)
-    covering = (each for each in stored if each.min_m and each.covers(workload))
-    if workload not in stored:
-        workload = min(covering, key=lambda each: each.m - (each.min_m or 0), default=workload)
-    key = workload, device, db_key
-    choice = _choices.get(key) or _choices.setdefault(key, _Choice())
-    with choice.lock:
-        if choice.looked_up_at != Database.races_added[workload]:
-            _look_up(choice, workload, device, db)
-        if choice.kernel is None and autotune and not choice.searched:
-            choice.searched = True  # even if it fails
-            try:
-                with _tuning:
-                    tune(workload, _target(device), db=db)
-            except (TuningError, InputError) as error:
-                log.warning("could not tune %s: %s", workload, error)
-            _look_up(choice, workload, device, db)
-        if choice.kernel is None and not _silenced.get() and (workload, device) not in _warned:
-            _warned.add((workload, device))
-            log.warning(
-                "%s is not tuned for %s; run: %s", workload, device, _tune_command(workload, device, db)
-            )
-    return choice.kernel
+def choose(workload: Matmul, device: str, db: Db, autotune: bool) -> Choice:
+    """Whatever goes wrong with the source or a record, the program goes on with its own library."""
+    choice, shape = _stored_choice(workload, device, db)
+    if not choice.tuned and autotune and shape.source:
+        with _known.searching:
+            if (workload, device, db) not in _searched:
+                remember(_searched, (workload, device, db), None)
+                try:
+                    shape.source.tune(workload, _target(device))
+                except Exception as error:
+                    log.warning("could not tune %s: %s", workload, summary(error))
+        choice, shape = _stored_choice(workload, device, db)
+    if not choice.tuned and shape.source and not silenced.get():
+        _warn_of_miss(workload, device, shape.source, name_source=db is not None)
+    return choice
 
 
-@functools.lru_cache(maxsize=4096)
-def _stored_like(n: int, k: int, device: str, db: Database | Location, races_added: int) -> set[Matmul]:
-    """For every M at once, so that a new batch size inside a tuned range needs no query."""
-    if not isinstance(db, Database) and not Database.exists(db):
-        return set()
-    with opened(db) as database:
-        records = database.best_records(target=_target(device), n=n, k=k)
-    return {record.workload for record in records if isinstance(record.workload, Matmul)}
+def _stored_choice(workload: Matmul, device: str, db: Db) -> tuple[Choice, _WeightShape]:
+    key = workload.n, workload.k, device, db
+    if (shape := _known.shapes.get(key)) is None:
+        if len(_known.shapes) >= MOST_REMEMBERED:
+            _known.shapes.clear()
+        shape = _known.shapes.setdefault(key, _WeightShape())  # so that threads that race share one lock
+    with shape.lock:
+        if shape.stored is None:
+            shape.source, shape.stored = _ask(db, device, workload)
+        if (stored := _narrowest(shape.stored, workload)) is None or shape.source is None:
+            return _MISS, shape
+        if stored not in shape.choices:
+            shape.choices[stored] = _load(shape.source, shape.stored[stored], device)
+        return shape.choices[stored], shape
 
 
-def _look_up(choice: _Choice, workload: Matmul, device: str, db: Database | Location) -> None:
-    races = Database.races_added[workload]
+def _ask(db: Db, device: str, like: Matmul) -> tuple[KernelSource | None, dict[Any, Tuned]]:
+    """A source that has failed is not asked again until `refresh`, since each try can take seconds."""
+    sources = _known.sources
     try:
-        choice.kernel = load(workload, _target(device), db)
-    except NotTunedError:
-        choice.kernel = None
-    choice.looked_up_at = races
+        source = sources[db] if db in sources else remember(sources, db, open_source(db))
+        found = source.find(_target(device), kind=like.kind, n=like.n, k=like.k) if source else []
+    except Exception as error:
+        sources[db] = None
+        _warn_once(
+            (summary(error),), f"no tuned kernels are used until metasched.refresh(): {summary(error)}"
+        )
+        return None, {}
+    return source, {each.best.workload: each for each in found}
 
 
-def _tune_command(workload: Matmul, device: str, db: Database | Location) -> str:
+def _narrowest(stored: dict[Matmul, Tuned], workload: Matmul) -> Matmul | None:
+    if workload in stored:
+        return workload
+    ranges = (each for each in stored if each.min_m and each.covers(workload))
+    return min(ranges, key=lambda each: each.m - (each.min_m or 0), default=None)
+
+
+def _load(source: KernelSource, tuned: Tuned, device: str) -> Choice:
+    best = tuned.best
+    try:
+        call = vendor_choice(tuned, _target(device))
+        # For integers and fp8, our default call does more than NumPy's or PyTorch's.
+        dtype = best.workload.operands["a"].dtype
+        if call and call.role is Role.DEFAULT and dtype.is_float and not dtype.scaled:
+            return Choice(None, tuned=True)
+        key = best.workload, device, repr(call), best.space, *best.decisions.items()
+        kernel = _kernels.get(key) or remember(
+            _kernels, key, load_tuned(source, tuned, _target(device), call)
+        )
+    except Exception as error:
+        message = f"the kernel for {best.workload} cannot be used, so the library runs it: {summary(error)}"
+        _warn_once((best.workload, device), message)
+        return _MISS
+    return Choice(kernel, tuned=True)
+
+
+def _warn_once(key: tuple[Any, ...], message: str) -> None:
+    if key not in _warned:
+        remember(_warned, key, None)
+        log.warning("%s", message)
+
+
+def _warn_of_miss(workload: Matmul, device: str, source: KernelSource, name_source: bool) -> None:
+    """Once for a weight, since a program may meet thousands of values of M."""
+    key = workload.n, workload.k, workload.dtype, workload.layout[1], device
+    if key in _warned or (workload, device) in _warned:
+        return
+    if reason := source.why_not(_target(device)):
+        _warn_once((source.name, device), reason)
+        return
+    db = source.name if name_source and not source.read_only else None
+    remedy = f"run: {_tune_command(workload, device, db)}" + ", and bundle again" * source.read_only
+    _warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
+
+
+def _tune_command(workload: Matmul, device: str, db: str | None) -> str:
     words = ["metasched", "tune", f"{workload.m}x{workload.n}x{workload.k}"]
     for name, value in workload.describe(defaults=False).items():
         if name not in ("kind", "m", "n", "k"):
             words.append(f"--{name.replace('_', '-')}")
             words += [] if value is True else ["+".join(value) if name == "epilogue" else str(value)]
-    words += ["--target", device]
-    if db is not None:
-        words += ["--db", db.name if isinstance(db, Database) else Database.display_name(db)]
-    return shlex.join(words)
+    return shlex.join([*words, "--target", device, *(["--db", db] if db else [])])

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from metasched.database.store import Database, Location
 from metasched.dispatch.fallback import deliver, torch_product, widened_by_torch
 from metasched.dispatch.product import Key, checked_product, known_route
 from metasched.runtime.torch_state import disguised, fp32_precision, readable
+from metasched.sources.opening import Db
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 _FLOAT32 = torch.float32
@@ -26,7 +26,7 @@ def is_layer(weight: Any, bias: Any) -> bool:
     return bias is None or bool(bias.shape == weight.shape[:1])
 
 
-def plain_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: bool, linear: bool) -> Any:
+def plain_product(a: Any, b: Any, bias: Any, db: Db, autotune: bool, linear: bool) -> Any:
     """For operands of `PLAIN_TYPES`. With `linear`, b is the weight of a layer, so it is transposed."""
     key: Key | None
     try:
@@ -43,6 +43,7 @@ def plain_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: 
         ):
             c = route.run(a, b, bias)
             if c is not None:
+                route.tally.calls += 1
                 return c
     except RuntimeError:  # a sparse or nested tensor has no strides or no address
         key = None
@@ -53,9 +54,7 @@ def plain_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: 
     return _checked(a, b, bias, None, False, db, autotune, key)
 
 
-def product_into(
-    a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Database | Location, autotune: bool
-) -> Any:
+def product_into(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
     """For plain tensors."""
     if not torch.is_autocast_enabled(a.device.type):
         return _checked(a, b, bias, out, accumulate, db, autotune, None)
@@ -77,7 +76,7 @@ def _checked(
     bias: Any,
     out: Any,
     accumulate: bool,
-    db: Database | Location,
+    db: Db,
     autotune: bool,
     key: Key | None,
     library: Any = None,

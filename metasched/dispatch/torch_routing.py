@@ -5,12 +5,12 @@ plain tensors that nothing is watching. The operator serves those who can follow
 the compilers. Subclasses, modes and transforms know only PyTorch's own operators, and get those.
 """
 
+import os
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from metasched.database.store import Database, Location
 from metasched.dispatch.fallback import deliver, torch_product
 from metasched.dispatch.operands import as_array, is_tensor
 from metasched.dispatch.torch_op import autocast, dense, needs_gradient, operator
@@ -26,13 +26,12 @@ from metasched.errors import InputError
 from metasched.runtime import torch_state
 from metasched.runtime.arrays import OperandError
 from metasched.runtime.torch_state import watched
+from metasched.sources.opening import Db
 
 _is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 
 
-def tensor_matmul(
-    a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Database | Location, autotune: bool
-) -> Any:
+def tensor_matmul(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
     if out is None and _direct(a, b, bias):
         return plain_product(a, b, bias, db, autotune, False)
     a, b, bias, out = operands = [as_array(each) for each in (a, b, bias, out)]
@@ -50,9 +49,7 @@ def tensor_matmul(
         return product_into(a, b, bias, out, accumulate, db, autotune)
 
 
-def compiled_matmul(
-    a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Database | Location, autotune: bool
-) -> Any:
+def compiled_matmul(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
     """Dynamo traces this, so it asks only what Dynamo can answer. The operator sees to the rest."""
     if out is not None:
         _refuse_gradients(a, b, bias, out)
@@ -89,7 +86,7 @@ def _direct(a: Any, b: Any, bias: Any) -> bool:
     )
 
 
-def _watched_product(a: Any, b: Any, bias: Any, db: Database | Location, autotune: bool, linear: bool) -> Any:
+def _watched_product(a: Any, b: Any, bias: Any, db: Db, autotune: bool, linear: bool) -> Any:
     """None if the call is for PyTorch. With `linear`, b is the weight of a layer."""
     exporting = torch.compiler.is_compiling() and torch_state.traced() and dense(a, b, bias)
     if not exporting:
@@ -126,7 +123,7 @@ def _refuse_gradients(a: Any, b: Any, bias: Any, out: Any) -> None:
         raise OperandError("out= does not work with gradients; assign the result instead")
 
 
-def _through_operator(a: Any, b: Any, bias: Any, db: Database | Location, autotune: bool) -> Any:
-    if isinstance(db, Database):
+def _through_operator(a: Any, b: Any, bias: Any, db: Db, autotune: bool) -> Any:
+    if not (db is None or isinstance(db, str | os.PathLike)):
         raise InputError("with gradients or torch.compile, db is a path or URL, and not a Database")
     return operator(a, b, None if db is None else str(db), autotune, bias)

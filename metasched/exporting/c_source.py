@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from metasched.exporting.entries import Entry
-from metasched.runtime.artifact import ROWS, TensorMap
+from metasched.runtime.artifact import ROWS, WORKSPACE, TensorMap
 
 _PREAMBLE = """\
 // Kernels for {target}. Each returns 0, or -1 for a null or unaligned pointer or an M outside its range.
@@ -25,8 +25,9 @@ def header(entries: list[Entry]) -> str:
     for entry in entries:
         lines.append(f"// {entry.workload}")
         for name, operand in entry.workload.operands.items():
-            strides = list(operand.strides[3 - operand.rank :])
-            lines.append(f"//   {name}: {operand.dtype.name}{list(operand.shape)}, strides {strides}")
+            lines.append(
+                f"//   {name}: {operand.dtype.name}{list(operand.shape)}, strides {list(operand.steps)}"
+            )
         if entry.on_gpu:
             lines.append(f"//   workspace: {entry.artifact.workspace_bytes} bytes of device memory")
         lines.append(f"{entry.signature};\n")
@@ -50,8 +51,8 @@ def callers(entries: list[Entry], header_name: str) -> str:
 def _checks(entry: Entry) -> Iterator[str]:
     for name, alignment in entry.alignments.items():
         yield f"if (!{name} || (uintptr_t){name} % {alignment}) return -1;"
-    if entry.workload.min_m:
-        yield f"if ({ROWS} < {entry.workload.min_m} || {ROWS} > {entry.workload.m}) return -1;"
+    for name, allowed in entry.workload.run_time_extents.items():
+        yield f"if ({name} < {allowed[0]} || {name} > {allowed[-1]}) return -1;"
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -59,7 +60,8 @@ def _listed(values: Iterable[object]) -> str:
 
 
 def _cpu_call(entry: Entry) -> tuple[str, list[str]]:
-    values = [f"{'INTEGER' if name == ROWS else 'POINTER'}({name})" for name in entry.parameters]
+    values = [f"POINTER({name})" for name in entry.workload.operands]
+    values += [f"INTEGER({name})" for name in entry.workload.run_time_extents]
     return f"Packed __tvm_ffi_{entry.symbol};", [
         f"Value arguments[] = {_listed(values)}, result = {{0}};",
         f"return __tvm_ffi_{entry.symbol}(0, arguments, {len(values)}, &result) ? -2 : 0;",
@@ -73,6 +75,7 @@ def _gpu_data(entry: Entry) -> str:
 def _gpu_call(entry: Entry) -> list[str]:
     artifact = entry.artifact
     lines = [f"static Cubin cubin = {{{entry.symbol}_cubin}};"]
+    lines += [f"void* {name} = (char*){WORKSPACE} + {at};" for name, at in artifact.temporaries.items()]
     for name, tensor_map in artifact.tensor_maps.items():
         lines += [f"CUtensorMap {name};", f"TRY(encode(&{name}, {_map_arguments(tensor_map)}));"]
     for launch in artifact.launches:

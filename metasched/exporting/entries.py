@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from metasched.records import Record, digest
-from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE, Artifact
-from metasched.workload import Matmul
+from metasched.records import Record
+from metasched.runtime.artifact import GPU_ALIGNMENT, WORKSPACE, Artifact
+from metasched.workload import Workload
 
 
 @dataclass(frozen=True)
 class Entry:
-    symbol: str
-    workload: Matmul
+    workload: Workload
     record: Record
     artifact: Artifact
+
+    @property
+    def symbol(self) -> str:
+        return self.workload.symbol
 
     @property
     def on_gpu(self) -> bool:
@@ -22,8 +25,10 @@ class Entry:
     @property
     def parameters(self) -> dict[str, str]:
         """C types by name, in order."""
-        found = {name: "void*" if name == "c" else "const void*" for name in self.workload.operands}
-        found |= {ROWS: "int64_t"} if self.workload.min_m else {}
+        found = {
+            name: "void*" if each.written else "const void*" for name, each in self.workload.operands.items()
+        }
+        found |= dict.fromkeys(self.workload.run_time_extents, "int64_t")
         return found | ({WORKSPACE: "void*", "stream": "void*"} if self.on_gpu else {})
 
     @property
@@ -43,7 +48,7 @@ class Entry:
 
     def describe(self) -> dict[str, Any]:
         operands = {
-            name: {"dtype": each.dtype.name, "shape": each.shape, "strides": each.strides[3 - each.rank :]}
+            name: {"dtype": each.dtype.name, "shape": each.shape, "strides": each.steps}
             for name, each in self.workload.operands.items()
         }
         parameters = [
@@ -58,15 +63,3 @@ class Entry:
             "workspace_bytes": self.artifact.workspace_bytes,
             "source": f"source/{self.source_file}",
         } | {name: stored[name] for name in ("workload", "seconds", "baseline", "space", "decisions")}
-
-
-def symbol(workload: Matmul) -> str:
-    """It depends on the workload alone, so no later export can give it other arithmetic.
-
-    A workload's name leaves out the values of strides and of the epilogue's arguments. A hash stands in.
-    """
-    description = workload.describe(defaults=False)
-    strided = any(field.startswith(("ld", "stride_")) for field in description)
-    if strided or any(step.arguments for step in workload.steps):
-        return f"{workload.name}_{digest(description)[:12]}"
-    return workload.name

@@ -1,7 +1,6 @@
 """Chooses the records to export, and writes the folder whole or not at all."""
 
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Iterable
@@ -10,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from metasched.database.store import Database, Location, opened
 from metasched.errors import InputError, NotTunedError
-from metasched.exporting.entries import Entry, symbol
+from metasched.exporting.entries import Entry
 from metasched.exporting.library import HEADER, LIBRARY, c_compiler, write_library
 from metasched.hardware import host_cpu
 from metasched.records import Record
 from metasched.target import Target
-from metasched.tuning.loading import build_record
 from metasched.version import tool_versions
-from metasched.workload import Matmul
+from metasched.workers.builder_pool import build_record
+from metasched.workload import Workload, as_workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
@@ -27,7 +26,7 @@ MANIFEST_FORMAT = 1
 
 def export(
     folder: str | os.PathLike[str],
-    workloads: Iterable[Matmul] | None = None,
+    workloads: Iterable[Any] | None = None,
     target: str | Target | None = None,
     db: Database | Location = None,
     *,
@@ -36,17 +35,14 @@ def export(
 ) -> dict[str, Any]:
     """Writes the best generated kernels of one target to a new or empty folder, and returns the manifest.
 
-    By default every tuned matmul; `target` and `filters` are as in `Database.best_records`.
+    By default every tuned workload; `target` and `filters` are as in `Database.best_records`.
     """
     destination, spaces = Path(folder).absolute(), list(spaces)
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; choose another, or remove it")
     c_compiler()
     records = _chosen(workloads, target, db, filters)
-    entries = [
-        Entry(symbol(workload), workload, record, build_record(record, spaces))
-        for workload, record in records.items()
-    ]
+    entries = [Entry(workload, record, build_record(record, spaces)) for workload, record in records.items()]
     manifest = {
         "format": MANIFEST_FORMAT,
         "library": LIBRARY,
@@ -68,26 +64,24 @@ def export(
 
 
 def _chosen(
-    workloads: Iterable[Matmul] | None,
+    workloads: Iterable[Any] | None,
     target: str | Target | None,
     db: Database | Location,
     filters: dict[str, Any],
-) -> dict[Matmul, Record]:
+) -> dict[Workload, Record]:
     records: list[Record] = []
-    wanted = None if workloads is None else list(dict.fromkeys(workloads))
+    wanted = None if workloads is None else list(dict.fromkeys(map(as_workload, workloads)))
     if isinstance(db, Database) or Database.exists(db):
         with opened(db) as database:
             records = database.best_records(None, target, **filters)
     records = [record for record in records if wanted is None or record.workload in wanted]
     if len(targets := dict.fromkeys(record.target for record in records)) > 1:
         raise InputError(f"a library is for one target; choose among {'; '.join(map(str, targets))}")
-    found = {record.workload: record for record in records if isinstance(record.workload, Matmul)}
+    found = {record.workload: record for record in records}
     if missing := [workload for workload in wanted or () if workload not in found]:
         raise NotTunedError(f"no tuned kernel for {missing[0]}; run `metasched tune` first")
     if not found:
-        raise NotTunedError("no tuned matmul matches; see `metasched db best`")
-    if len(found) < len(records):
-        logging.getLogger("metasched").warning("only matmuls are exported, so TIR functions are left out")
+        raise NotTunedError("no tuned matmul or function matches; see `metasched db best`")
     if records[0].target.kind == "cpu" and records[0].target.arch != host_cpu().arch:
         raise InputError(f"CPU kernels are compiled for the machine at hand; export on {records[0].target}")
     return found

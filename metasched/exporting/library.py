@@ -28,7 +28,8 @@ def write_library(entries: list[Entry], folder: Path) -> None:
     (source / "support.h").write_text(abi + support.read_text())
     (source / "callers.c").write_text(callers(entries, HEADER))
     # TVM's symbols stay inside, where they cannot clash with a TVM in the same process.
-    (source / "exports.map").write_text("{ global: matmul_*; local: *; };\n")
+    public = "".join(f"{entry.symbol}; " for entry in entries)
+    (source / "exports.map").write_text(f"{{ global: {public}local: *; }};\n")
     for entry in entries:
         (_write_cubin if on_gpu else _write_object)(entry, source)
 

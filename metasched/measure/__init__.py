@@ -1,1 +1,1 @@
-"""Builds, checks and times candidates, in worker processes that are allowed to die."""
+"""Checks and times candidates, whatever their kind."""

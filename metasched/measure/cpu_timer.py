@@ -10,6 +10,8 @@ _LOOKS, _LONGEST_IN_SAMPLES = 64, 4
 
 
 class CpuTimer:
+    screen_seconds, race_seconds = 0.005, 0.015  # the length of a sample
+
     def __init__(
         self, call: Callable[[], object], sample_seconds: float, claim_cores: Callable[[], None]
     ) -> None:

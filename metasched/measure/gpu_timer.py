@@ -13,6 +13,8 @@ _LONGEST_IN_SAMPLES = 16
 
 
 class GpuTimer:
+    screen_seconds, race_seconds = 0.0002, 0.001  # the length of a sample
+
     def __init__(
         self,
         launches: Sequence[Callable[[], object]],

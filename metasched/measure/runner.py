@@ -7,16 +7,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from metasched.baselines import baselines_of
 from metasched.blame import blames_machine
 from metasched.errors import BuildError, DeviceError, MachineError, MetaschedError, summary
-from metasched.kinds.function.executable import load_function
-from metasched.measure.rig import Rig, Timer, make_rig
+from metasched.measure.harness import Harness, Timer, open_harness
 from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import Executable, load_executable
-from metasched.runtime.vendor_calls import padded
 from metasched.target import Target
-from metasched.workload import Function, Matmul
+from metasched.workload import Workload
 
 _SCREEN_SAMPLES = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
@@ -39,16 +38,16 @@ class Runner:
         self._resources = ExitStack()
         self._contenders: dict[Hashable, _Contender] = {}
 
-    def prepare(self, workload: Matmul | Function) -> None:
+    def prepare(self, workload: Workload) -> None:
         self._contenders.clear()
         self._resources.close()
         self._workload = workload
-        self._rig = self._resources.enter_context(closing(make_rig(workload, self._target)))
+        self._harness = self._resources.enter_context(closing(open_harness(workload, self._target)))
 
     def screen(self, source: Artifact | VendorCall) -> Measurement:
         """A cheap time, for a kernel that passes its checks."""
         with ExitStack() as resources:
-            admitted = self._admit(source, resources, self._rig.screen_seconds)
+            admitted = self._admit(source, resources, self._harness.screen_seconds)
             if isinstance(admitted, Measurement):
                 return admitted
             samples = [admitted.timer.sample()]
@@ -57,12 +56,12 @@ class Runner:
             if fault := self._fault_after_timing(source):
                 return Measurement(Status.WRONG_RESULT, error=fault)
         return Measurement(
-            Status.OK, min(samples), method=f"screen: least of {len(samples)}; {self._rig.method}"
+            Status.OK, min(samples), method=f"screen: least of {len(samples)}; {self._harness.method}"
         )
 
     def enter(self, key: Hashable, source: Artifact | VendorCall) -> Measurement:
         """Checks a contender afresh, and keeps it for `race`."""
-        admitted = self._admit(source, self._resources, self._rig.race_seconds)
+        admitted = self._admit(source, self._resources, self._harness.race_seconds)
         if isinstance(admitted, Measurement):
             return admitted
         seconds = admitted.timer.sample()
@@ -97,19 +96,19 @@ class Runner:
             )
             for key in keys
         ]
-        return entries, f"race: median of {rounds} shuffled rounds; {self._rig.method}"
+        return entries, f"race: median of {rounds} shuffled rounds; {self._harness.method}"
 
     def _admit(
         self, source: Artifact | VendorCall, resources: ExitStack, sample_seconds: float
     ) -> _Contender | Measurement:
         vendor = source if isinstance(source, VendorCall) else None
-        workload, rig = self._workload, self._rig
-        if vendor and vendor.role is Role.PADDED and isinstance(workload, Matmul):
-            workload = padded(workload)
-            rig = resources.enter_context(closing(make_rig(workload, self._target)))
+        workload, harness = self._workload, self._harness
+        if vendor and vendor.role is Role.PADDED:
+            workload = baselines_of(workload).padded(workload, self._target) or workload
+            harness = resources.enter_context(closing(open_harness(workload, self._target)))
         try:
             executable = resources.enter_context(closing(self._load(source, workload)))
-            fault, error = _check(rig, executable)
+            fault, error = _check(harness, executable)
         except MachineError:
             raise
         except BuildError as refusal:
@@ -122,13 +121,13 @@ class Runner:
             return Measurement(Status.BUILD_ERROR, error=str(refusal))  # the library has no such product
         if fault and not (vendor and error < _VENDOR_ERROR):
             return Measurement(Status.WRONG_RESULT, error=fault)
-        timer = resources.enter_context(closing(rig.timer(executable, sample_seconds)))
+        timer = resources.enter_context(closing(harness.timer(executable, sample_seconds)))
         return _Contender(timer, error, fault is None, vendor)
 
-    def _load(self, source: Artifact | VendorCall, workload: Matmul | Function) -> Executable:
+    def _load(self, source: Artifact | VendorCall, workload: Workload) -> Executable:
         try:
-            if isinstance(workload, Function):
-                return load_function(source, workload, self._target)
+            if isinstance(source, VendorCall):
+                return baselines_of(workload).load(source, workload, self._target)
             return load_executable(source, workload, self._target)
         except OSError as error:
             if "undefined symbol" not in str(error):
@@ -137,10 +136,10 @@ class Runner:
 
     def _fault_after_timing(self, source: Artifact | VendorCall) -> str | None:
         """Launches that overlap can race where a lone one does not."""
-        if isinstance(source, VendorCall) or self._workload.accumulate:
+        if isinstance(source, VendorCall) or not self._workload.repeatable:
             return None
         with _blaming(MachineError, _CHECKER_FAILED):
-            fault = self._rig.check_after_timing().fault
+            fault = self._harness.check_after_timing().fault
         return fault and f"after back-to-back calls: {fault}"
 
 
@@ -171,7 +170,7 @@ class _Candidate:
         self._executable.close()
 
 
-def _check(rig: Rig, executable: Executable) -> tuple[str | None, float]:
+def _check(harness: Harness, executable: Executable) -> tuple[str | None, float]:
     with _blaming(MachineError, _CHECKER_FAILED):
-        verdicts = [rig.check(_Candidate(executable), case) for case in rig.cases]
+        verdicts = [harness.check(_Candidate(executable), case) for case in harness.cases]
     return next((each.fault for each in verdicts if each.fault), None), verdicts[-1].relative_error

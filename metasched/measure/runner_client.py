@@ -6,14 +6,14 @@ A failure of the machine is raised as `MachineError`.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from metasched.baselines import library_version
 from metasched.blame import blames_machine, is_machine_fault
 from metasched.errors import MachineError, MetaschedError, TuningError
-from metasched.measure.worker import Worker, WorkerDied, WorkerTimeout, again_if_killed
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
-from metasched.runtime.vendor_calls import library_version
 from metasched.target import Target
-from metasched.workload import Function, Workload
+from metasched.workers.worker import Worker, WorkerDied, WorkerTimeout, again_if_killed
+from metasched.workload import Workload
 
 # Far below any sensible kernel, for the default time-out.
 _SLOWEST_FLOPS = {"cpu": 2e9, "cuda": 2e11}
@@ -57,7 +57,7 @@ class RunnerClient:
             except MetaschedError as error:
                 self._worker.stop()
                 # Setting up a user's function runs that function, so the fault may be its own.
-                own = isinstance(workload, Function) and not _is_machines(error)
+                own = workload.carries_code and not _is_machines(error)
                 kind = TuningError if own else MachineError
                 raise kind(f"cannot set up {workload} on {self.target}: {error}") from error
             self._prepared = workload

@@ -1,4 +1,4 @@
-"""Hands tasks to devices, one at a time on each. Local GPUs and a Ray cluster share this loop."""
+"""Hands calls to devices, one at a time on each. Local GPUs and a Ray cluster share this loop."""
 
 import logging
 import threading
@@ -13,8 +13,8 @@ from metasched.errors import MachineError, TuningError
 from metasched.measure.runner_client import RunnerClient
 
 T = TypeVar("T")
-# A task runs whole on one device, possibly on another machine, and can be run again.
-Task = Callable[[RunnerClient], T]
+# A call runs whole on one device, possibly on another machine, and can be run again.
+RunnerCall = Callable[[RunnerClient], T]
 
 MOST_ATTEMPTS = 6
 _PAUSE_SECONDS = 0.1  # before a lost device is tried again; it doubles with each failure
@@ -28,15 +28,15 @@ class DeviceLost(Exception):
 class Runners(Protocol):
     @property
     def size(self) -> int:
-        """How many tasks can run at once; at least 1."""
+        """How many calls can run at once; at least 1."""
 
     def warm_up(self) -> None: ...
 
-    def submit(self, task: Task[T]) -> Future[T]: ...
+    def submit(self, call: RunnerCall[T]) -> Future[T]: ...
 
 
 class SoleRunner:
-    """One local device needs no threads: a task is done when `submit` returns."""
+    """One local device needs no threads: a call is done when `submit` returns."""
 
     size = 1
 
@@ -46,9 +46,9 @@ class SoleRunner:
     def warm_up(self) -> None:
         self._runner.warm_up()
 
-    def submit(self, task: Task[T]) -> Future[T]:
+    def submit(self, call: RunnerCall[T]) -> Future[T]:
         future: Future[T] = Future()
-        future.set_result(task(self._runner))
+        future.set_result(call(self._runner))
         return future
 
 
@@ -60,7 +60,7 @@ class Device(Protocol):
     def acquire(self) -> None:
         """Waits until nobody else can use the device."""
 
-    def run(self, task: Task[T]) -> T: ...
+    def run(self, call: RunnerCall[T]) -> T: ...
 
     def release(self) -> None: ...
 
@@ -79,8 +79,8 @@ class LocalDevice:
     def acquire(self) -> None:
         self._runner.warm_up()
 
-    def run(self, task: Task[T]) -> T:
-        return task(self._runner)
+    def run(self, call: RunnerCall[T]) -> T:
+        return call(self._runner)
 
     def release(self) -> None:
         pass
@@ -94,13 +94,13 @@ class LocalDevice:
 
 @dataclass
 class _Ticket:
-    task: Task[Any]
+    call: RunnerCall[Any]
     future: Future[Any] = field(default_factory=Future)
     attempts: int = 0
 
 
 class RunnerPool:
-    """A device takes a task only once it is acquired, so a busy or dead one holds nothing up."""
+    """A device takes a call only once it is acquired, so a busy or dead one holds nothing up."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -130,10 +130,10 @@ class RunnerPool:
         device.abort()
 
     def warm_up(self) -> None:
-        """Devices start with the first task; until then, others may have them."""
+        """Devices start with the first call; until then, others may have them."""
 
-    def submit(self, task: Task[T]) -> Future[T]:
-        ticket = _Ticket(task)
+    def submit(self, call: RunnerCall[T]) -> Future[T]:
+        ticket = _Ticket(call)
         with self._changed:
             self._tickets.append(ticket)
             self._changed.notify_all()
@@ -185,7 +185,7 @@ class RunnerPool:
     def _attempt(self, device: Device, ticket: _Ticket) -> None:
         ticket.attempts += 1
         try:
-            ticket.future.set_result(device.run(ticket.task))
+            ticket.future.set_result(device.run(ticket.call))
         except DeviceLost as error:
             if ticket.attempts >= MOST_ATTEMPTS:
                 _fail(ticket, _given_up(device, error))

@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import tvm
 import tvm_ffi
@@ -13,14 +13,14 @@ from tvm.s_tir import meta_schedule as ms
 from metasched.database.store import Database, Location
 from metasched.errors import BuildError, InputError, TargetError
 from metasched.hardware import resolve_target
+from metasched.kinds.function.spaces.space import tvm_target
 from metasched.kinds.function.wrapping import prim_func, wrap
 from metasched.meta_schedule.conversion import foreign_trial, tuning_record
 from metasched.meta_schedule.targets import device_of
 from metasched.records import Record
 from metasched.spaces.base import trace_to_json
-from metasched.spaces.rules.space import tvm_target
 from metasched.target import Target
-from metasched.tuning.preflight import check_tvm
+from metasched.version import check_tvm
 from metasched.workload import Function
 
 log = logging.getLogger("metasched")
@@ -117,8 +117,8 @@ class SQLDatabase(ms.database.PyDatabase):  # type: ignore[misc]
         return [] if self._verified_only else self.database.unverified_trials(function, device, count)
 
     def _functions(self) -> list[Function]:
-        stored = self.database.workloads()
-        return [each for each in stored if isinstance(each, Function) and each.tvm_version == tvm.__version__]
+        stored = cast(list[Function], self.database.workloads(kind=Function.kind))
+        return [each for each in stored if each.tvm_version == tvm.__version__]
 
     def _equal_functions(self, mod: Any) -> Iterator[Function]:
         """The function itself, then those that differ from it in names only."""

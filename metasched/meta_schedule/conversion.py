@@ -3,19 +3,19 @@
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import tvm
 import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 
 from metasched.errors import BuildError, InputError
+from metasched.kinds.function.spaces import Recorded, Rules
+from metasched.kinds.function.spaces.recorded import apply_trace
 from metasched.kinds.function.wrapping import function_module
 from metasched.meta_schedule.trials import FAILED_SECONDS, ForeignTrial
 from metasched.records import Decisions, Measurement, Record, Status
 from metasched.spaces.base import trace_to_json
-from metasched.spaces.rules import Recorded, Rules
-from metasched.spaces.rules.recorded import apply_trace
 from metasched.target import Target
 from metasched.workload import Function
 from metasched.workload.function import Use
@@ -54,14 +54,14 @@ def _as_one_of_ours(workload: Function, target: Target, sch: Any) -> Decisions |
 
 def tuning_record(record: Record, target: Any, like: Any = None) -> Any:
     """With the attributes of the module `like`, or TVM would take it for the record of another function."""
-    assert isinstance(record.workload, Function)
-    module = function_module(record.workload)
+    workload = cast(Function, record.workload)
+    module = function_module(workload)
     trace = apply_trace(module, record.trace).trace
     if like is not None:
         (theirs,), ours = like.functions.values(), module["main"]
         function = tvm.tirx.PrimFunc(ours.params, ours.body, theirs.ret_type, theirs.attrs)
         module = tvm.IRModule({"main": function}, attrs=like.attrs)
-    buffers = [each for each in record.workload.parameters if each.use is not Use.SCALAR]
+    buffers = [each for each in workload.parameters if each.use is not Use.SCALAR]
     arguments = [ms.arg_info.TensorInfo(each.dtype, each.shape) for each in buffers]
     seconds = record.seconds if record.status is Status.OK and record.seconds else FAILED_SECONDS
     return ms.database.TuningRecord(trace, ms.database.Workload(module), [seconds], target, arguments)

@@ -12,10 +12,10 @@ from typing import Any
 from metasched.database.store import Database, Location, opened
 from metasched.errors import InputError, MetaschedError, TuningError
 from metasched.hardware import resolve_target
-from metasched.measure.worker import Worker
 from metasched.meta_schedule.trials import FAILED_SECONDS, ForeignTrial
 from metasched.target import Target
-from metasched.tuning.preflight import check_tvm
+from metasched.version import check_tvm
+from metasched.workers.worker import Worker
 from metasched.workload import Function
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
@@ -50,13 +50,13 @@ def import_folder(
             except MetaschedError as error:
                 outcome.problems.append(f"{folder / RECORDS}, line {number}: {error}")
                 continue
-            if (subject := (trial.workload, trial.target)) not in known:
-                known[subject] = store.kernel_keys(*subject)
-            if trial.key in known[subject]:
+            if (task := (trial.workload, trial.target)) not in known:
+                known[task] = store.kernel_keys(*task)
+            if trial.key in known[task]:
                 outcome.duplicates += 1
             else:
                 trial.store(store)
-                known[subject].add(trial.key)
+                known[task].add(trial.key)
                 outcome.imported += 1
     return outcome
 

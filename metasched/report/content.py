@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from metasched.database import Database
-from metasched.database.histories import History, history, subject_key
+from metasched.database.histories import History, history, task_key
 from metasched.records import Record, Status, Summary
 from metasched.target import Target
-from metasched.workload import Matmul, Workload
+from metasched.tuning.roofline import multiplied_type
+from metasched.workload import Workload
 
 Json = dict[str, Any]
 # They bound the page's size, however long a search ran.
@@ -30,7 +31,7 @@ class Entry:
         return {
             "key": self.key,
             "workload": str(workload),
-            "dtype": workload.dtype if isinstance(workload, Matmul) else None,
+            "dtype": dtype.name if (dtype := multiplied_type(workload)) else None,
             "target": str(summary.target),
             "flops": workload.flops,
             "bytes": workload.bytes_moved,
@@ -49,7 +50,7 @@ def entries_of(database: Database, target: str | None = None) -> list[Entry]:
     winners = {(record.workload, record.target): record for record in database.best_records(target=target)}
     return [
         Entry(
-            subject_key(summary.workload, summary.target),
+            task_key(summary.workload, summary.target),
             summary,
             winners.get((summary.workload, summary.target)),
         )

@@ -8,12 +8,12 @@ from typing import Any
 from metasched.compiler.cache import DiskCache, kernel_cache_key
 from metasched.errors import MetaschedError, summary
 from metasched.hardware import host_cpu, local_gpus, usable_cpus
-from metasched.measure.builder_pool import BuilderPool
 from metasched.records import Record
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
-from metasched.tuning.roofline import Roofline
-from metasched.workload import Matmul, Workload
+from metasched.tuning.roofline import Roofline, multiplied_type
+from metasched.workers.builder_pool import BuilderPool
+from metasched.workload import Workload
 
 Json = dict[str, Any]
 _MOST_BUILDERS, _SOURCE_LENGTH = 8, 250_000
@@ -62,7 +62,7 @@ def local_roofline(target: Target) -> Roofline | None:
 
 
 def roof_of(workload: Workload, target: Target, roofline: Roofline | None) -> Json:
-    if not isinstance(workload, Matmul):
+    if multiplied_type(workload) is None:
         return {"absent": "Peaks depend on the dtype, and are drawn for matmuls only."}
     if roofline is None:
         device = "CPU's peaks are measured on it" if target.kind == "cpu" else "GPU's peaks are not listed"

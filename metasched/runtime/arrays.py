@@ -18,12 +18,13 @@ class OperandError(InputError, RuntimeError):
 class Arrays(Protocol):
     gpu: int | None  # where they are
 
-    def check(self, name: str, array: Any, operand: Operand) -> None:
+    def check(self, operand: Operand, array: Any) -> None:
         """Raises unless `array` is of this kind, on this device and of the operand's dtype."""
 
     def address(self, array: Any) -> int: ...
     def byte_strides(self, array: Any) -> tuple[int, ...]: ...
     def allocate(self, operand: Operand) -> Any: ...
+    def filled(self, operand: Operand, value: float) -> Any: ...
     def copy(self, destination: Any, source: Any) -> None: ...
     def stream(self) -> int: ...
 
@@ -86,14 +87,15 @@ def _wrong_dtype(name: str, found: Any, operand: Operand) -> InputError:
 class NumpyArrays:
     gpu: int | None = None
 
-    def check(self, name: str, array: Any, operand: Operand) -> None:
+    def check(self, operand: Operand, array: Any) -> None:
+        name = operand.label
         if not isinstance(array, np.ndarray):
-            raise InputError(f"{name} is a {type(array).__name__}, but a is a NumPy array; use one kind")
+            raise InputError(f"{name} is a {type(array).__name__}, among NumPy arrays; use one kind")
         check_readable(name, array)
         if array.dtype != operand.dtype.numpy:
             raise _wrong_dtype(name, array.dtype, operand)
-        if name == "out" and not array.flags.writeable:
-            raise InputError("out is read-only")
+        if operand.written and not array.flags.writeable:
+            raise InputError(f"{name} is read-only, and this kernel writes to it")
 
     def address(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])
@@ -102,9 +104,14 @@ class NumpyArrays:
         return tuple(array.strides)
 
     def allocate(self, operand: Operand) -> Any:
-        strides = [stride * operand.dtype.size for stride in operand.strides[3 - operand.rank :]]
+        strides = [stride * operand.dtype.size for stride in operand.steps]
         memory = np.empty(operand.span_bytes, np.uint8)
         return np.ndarray(operand.shape, operand.dtype.numpy, memory, strides=strides)
+
+    def filled(self, operand: Operand, value: float) -> Any:
+        array = self.allocate(operand)
+        array[...] = value
+        return array
 
     def copy(self, destination: Any, source: Any) -> None:
         destination[...] = source.reshape(destination.shape)
@@ -120,12 +127,13 @@ class TorchArrays:
         self.torch, self.device = torch, device
         self.gpu: int | None = device.index if device.type == "cuda" else None
 
-    def check(self, name: str, array: Any, operand: Operand) -> None:
+    def check(self, operand: Operand, array: Any) -> None:
+        name = operand.label
         if not isinstance(array, self.torch.Tensor):
-            raise InputError(f"{name} is a {type(array).__name__}, but a is a torch tensor; use one kind")
-        check_readable(name, array, written=name == "out")
+            raise InputError(f"{name} is a {type(array).__name__}, among torch tensors; use one kind")
+        check_readable(name, array, operand.written)
         if array.device != self.device:
-            raise InputError(f"{name} is on {array.device}, but a is on {self.device}")
+            raise InputError(f"{name} is on {array.device}, and other operands are on {self.device}")
         if array.dtype != getattr(self.torch, operand.dtype.name):
             raise _wrong_dtype(name, array.dtype, operand)
 
@@ -138,8 +146,10 @@ class TorchArrays:
 
     def allocate(self, operand: Operand) -> Any:
         dtype = getattr(self.torch, operand.dtype.name)
-        strides = operand.strides[3 - operand.rank :]
-        return self.torch.empty_strided(operand.shape, strides, dtype=dtype, device=self.device)
+        return self.torch.empty_strided(operand.shape, operand.steps, dtype=dtype, device=self.device)
+
+    def filled(self, operand: Operand, value: float) -> Any:
+        return self.allocate(operand).fill_(value)
 
     def copy(self, destination: Any, source: Any) -> None:
         destination.detach().copy_(source.detach().reshape(destination.shape))

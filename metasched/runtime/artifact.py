@@ -5,8 +5,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
 
-WORKSPACE = "workspace"
-ROWS = "m"  # a 64-bit argument of kernels for a range of M, which is bound as the addresses are
+from metasched.workload.operand import ROWS as ROWS  # a 64-bit argument, which is bound as the addresses are
+
+WORKSPACE = "workspace"  # an argument `workspace_<n>` lies n bytes into it
 # TMA and vector loads need 16-byte addresses.
 GPU_ALIGNMENT = 16
 # In place of a stream, for a CPU kernel: it runs on the threads of PyTorch's operators.
@@ -57,6 +58,13 @@ class Artifact:
     launches: tuple[Launch, ...] = ()
     tensor_maps: dict[str, TensorMap] = field(default_factory=dict)
     workspace_bytes: int = 0
+    index_limits: dict[str, int] = field(default_factory=dict)  # the greatest value that an operand may hold
+
+    @property
+    def temporaries(self) -> dict[str, int]:
+        """The arguments that lie in the workspace, and how many bytes into it."""
+        names = sorted({name for launch in self.launches for name in launch.arguments})
+        return {name: int(at) for name in names if (at := name.removeprefix(f"{WORKSPACE}_")).isdecimal()}
 
     def to_bytes(self) -> bytes:
         """A checksum line, a JSON line, then the binary."""

@@ -5,13 +5,13 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
 from metasched.forks import was_forked
-from metasched.runtime.artifact import ROWS, TORCH_THREADS, Artifact
+from metasched.runtime.artifact import TORCH_THREADS, Artifact
 from metasched.target import Target
 
 # Takes an array or an address for each operand, then the run-time extents. Returns 0 once it has run,
@@ -65,9 +65,11 @@ def _open_library(binary: bytes) -> ctypes.PyDLL:
 class CpuExecutable:
     workspace_bytes = 0
 
-    def __init__(self, artifact: Artifact, parameters: Iterable[str], target: Target) -> None:
-        self.name, self._parameters, self._threads = artifact.name, tuple(parameters), target.cores
-        self._pointers = sum(name != ROWS for name in self._parameters)
+    def __init__(
+        self, artifact: Artifact, operands: Collection[str], target: Target, extents: Collection[str] = ()
+    ) -> None:
+        self.name, self._threads = artifact.name, target.cores
+        self._parameters, self._pointers = (*operands, *extents), len(operands)
         self._library = _open_library(artifact.binary) if artifact.format == "so" else None
         if self._library is None:
             from metasched.runtime.cpu_jit import jit_call

@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from metasched.errors import DeviceError
-from metasched.runtime.artifact import ROWS, Artifact, Launch, TensorMap
+from metasched.runtime.artifact import ROWS, WORKSPACE, Artifact, Launch, TensorMap
 from metasched.runtime.cuda_driver import CudaModule, KernelArguments, call
 
 
@@ -18,6 +18,7 @@ class CudaExecutable:
         self._artifact = artifact
         self._module = CudaModule(artifact.binary)
         self._functions = [self._module.function(launch.kernel) for launch in artifact.launches]
+        self._temporaries = artifact.temporaries
         # Past 48 KiB, a kernel must ask for its shared memory.
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for function, launch in zip(self._functions, artifact.launches, strict=True):
@@ -25,6 +26,7 @@ class CudaExecutable:
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
         values: dict[str, Any] = {name: ctypes.c_void_p(address) for name, address in addresses.items()}
+        values |= {name: ctypes.c_void_p(addresses[WORKSPACE] + at) for name, at in self._temporaries.items()}
         values |= {
             name: _encode(found, addresses[found.buffer], addresses[ROWS] if found.run_time_rows else 0)
             for name, found in self._artifact.tensor_maps.items()

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from cuda.bindings import driver
 
@@ -95,6 +95,20 @@ class DeviceMemory:
     def close(self) -> None:
         while self._addresses:
             driver.cuMemFree(self._addresses.pop())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def copy_to_device(destination: int, source: int, byte_count: int) -> None:
+    call(driver.cuMemcpyHtoD, destination, source, byte_count)
+
+
+def copy_to_host(destination: int, source: int, byte_count: int) -> None:
+    call(driver.cuMemcpyDtoH, destination, source, byte_count)
 
 
 class KernelArguments:

@@ -2,30 +2,38 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from metasched.errors import InputError
 from metasched.records import Record
 from metasched.runtime.arrays import Arrays, arrays_like, check_reachable, mark_written
-from metasched.runtime.artifact import ROWS, WORKSPACE
-from metasched.runtime.executable import Executable
-from metasched.runtime.fitting import fits, usable_input, usable_output
+from metasched.runtime.artifact import WORKSPACE, Artifact
+from metasched.runtime.executable import Executable, load_executable, on_device
+from metasched.runtime.fitting import (
+    by_operand,
+    extents_of,
+    fits,
+    is_number,
+    number_in_memory,
+    usable_operands,
+)
 from metasched.target import Target
-from metasched.workload import DTYPES, Matmul, Operand
+from metasched.workload import DTYPES, Operand, OperandRole, Workload
 
 
 class Kernel:
-    """`kernel(a, b, out=None, **epilogue_operands)`, with the operands as they are stored.
+    """`kernel(*inputs, out=None, **further_operands)` returns the output, or a tuple of several.
 
-    Operands whose strides or alignment differ from the workload's are copied. CUDA tensors are used on
-    the current stream, and can be captured in a graph; NumPy arrays go to the GPU and back.
+    Operands are passed as they are stored, and outputs may also follow in their places, as in TVM. Those
+    whose strides or alignment differ from the workload's, or that overlap an output, are copied. CUDA tensors
+    are used on the current stream, and can be captured in a graph; NumPy arrays go to the GPU and back.
     """
 
     def __init__(
         self,
-        workload: Matmul,
+        workload: Workload,
         target: Target,
         executable: Executable,
         record: Record | None,
@@ -34,9 +42,24 @@ class Kernel:
         self.workload, self.target, self.name = workload, target, executable.name
         self.record, self.source = record, source  # None for the vendor library
         self.executable = executable
+        self._index_limits: Mapping[str, int] = {}
         # Encoding tensor maps costs more than a launch, and programs reuse their addresses.
         self.bound = functools.lru_cache(maxsize=1024)(self._bind)
-        self._at = functools.lru_cache(maxsize=4096)(workload.at)
+        self._with_extents = functools.lru_cache(maxsize=4096)(
+            lambda *items: workload.with_extents(dict(items))
+        )
+
+    @classmethod
+    def from_artifact(
+        cls, workload: Workload, target: Target, artifact: Artifact, record: Record | None = None
+    ) -> Self:
+        """The code is never unloaded, because a CUDA graph may outlive the `Kernel` that it captured."""
+        with on_device(target):
+            kernel = cls(
+                workload, target, load_executable(artifact, workload, target), record, artifact.source
+            )
+        kernel._index_limits = artifact.index_limits
+        return kernel
 
     def _bind(self, names: tuple[str, ...], stream: int, *values: int) -> Callable[[], object]:
         return self.executable.bind(dict(zip(names, values, strict=True)), stream)
@@ -44,70 +67,72 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.name} on {self.target}>"
 
-    def __call__(self, a: Any, b: Any, out: Any = None, **operands: Any) -> Any:
-        arrays = arrays_like(a)
+    def __call__(self, *arguments: Any, out: Any = None, **operands: Any) -> Any:
+        signature, given = self.workload.operands, by_operand(self.workload, arguments, out, operands)
+        numbers = [name for name, value in given.items() if is_number(signature[name], value)]
+        tensors = (value for name, value in given.items() if name not in numbers and value is not None)
+        arrays = arrays_like(next(tensors, np.empty(0)))
         check_reachable(arrays, self.target)
-        if out is None and self.workload.accumulate:
-            raise InputError("this kernel adds to its output; pass that as out=")
+        given |= {name: number_in_memory(arrays, signature[name], given[name]) for name in numbers}
 
-        workload, given = self._for_rows_of(a), {"a": a, "b": b, **self._epilogue_operands(arrays, operands)}
-        usable = {name: usable_input(arrays, workload, name, array) for name, array in given.items()}
-        c = usable_output(arrays, workload, out, usable)
-        addresses = {name: arrays.address(array) for name, array in {**usable, "c": c}.items()}
-        self._run(arrays, workload, addresses | {ROWS: workload.m})
-        if out is not None and c is not out:
-            arrays.copy(out, c)
-        elif out is not None:
-            mark_written(out)
-        return c if out is None else out
+        extents = extents_of(self.workload, arrays, given)
+        workload = self._with_extents(*extents.items())
+        usable = usable_operands(arrays, workload, given)
+        if arrays.gpu is None:  # reading a GPU's indices would stall its stream
+            self._check_indices(usable)
+        self._run(arrays, workload, {name: arrays.address(array) for name, array in usable.items()} | extents)
+
+        results = []
+        for name in (name for name, operand in signature.items() if operand.written):
+            if given[name] is usable[name]:
+                mark_written(given[name])
+            elif given[name] is not None:
+                arrays.copy(given[name], usable[name])
+            results.append(usable[name] if given[name] is None else given[name])
+        return results[0] if len(results) == 1 else tuple(results)
 
     def takes_in_place(self, inputs: Mapping[str, Any]) -> bool:
         """Whether a call with these inputs, by name, copies none of them."""
-        arrays, workload = arrays_like(inputs["a"]), self._for_rows_of(inputs["a"])
-        return all(fits(arrays, workload, name, array) for name, array in inputs.items())
+        arrays = arrays_like(next(iter(inputs.values())))
+        operands = self._with_extents(*extents_of(self.workload, arrays, inputs).items()).operands
+        labelled = {each.label: each for each in operands.values()} | operands
+        return all(fits(arrays, labelled[name], array) for name, array in inputs.items())
 
-    def _for_rows_of(self, a: Any) -> Matmul:
-        workload = self.workload
-        if not workload.min_m:
-            return workload
-        if not workload.min_m <= (m := a.shape[-2] if a.ndim > 1 else 1) <= workload.m:
-            raise InputError(f"a has {m} rows, and this kernel takes {workload.min_m} to {workload.m}")
-        return self._at(m)
+    def _check_indices(self, usable: Mapping[str, Any]) -> None:
+        for name, limit in self._index_limits.items():
+            values = np.asarray(usable[name])
+            least, greatest = int(values.min()), int(values.max())
+            if least < 0 or greatest > limit:
+                label, index = self.workload.operands[name].label, least if least < 0 else greatest
+                raise InputError(f"{label} holds the index {index}, and this kernel takes 0 to {limit}")
 
-    def _epilogue_operands(self, arrays: Arrays, given: Mapping[str, Any]) -> dict[str, Any]:
-        wanted = {each.name: each for each in self.workload.epilogue_operands if each.name != "c"}
-        found = dict(given)
-        for name, operand in wanted.items():
-            if operand.rank == 0 and isinstance(value := found.get(name, 1.0), int | float | np.generic):
-                found[name] = arrays.allocate(operand)
-                found[name][...] = float(value)
-        if found.keys() != wanted.keys():
-            raise InputError(
-                f"this kernel's epilogue takes {', '.join(f'{name}=' for name in wanted) or 'no operands'}, "
-                f"and was given {', '.join(f'{name}=' for name in given) or 'none'}"
-            )
-        return found
-
-    def _run(self, arrays: Arrays, workload: Matmul, addresses: dict[str, int]) -> None:
+    def _run(self, arrays: Arrays, workload: Workload, addresses: dict[str, int]) -> None:
         if self.target.kind == "cpu":
             self.executable.bind(addresses, arrays.stream())()
             return
-        from metasched.runtime.cuda_driver import on_gpu
-
-        with on_gpu(self.target.index):
+        with on_device(self.target):
             if arrays.gpu is None:
                 self._run_on_host_arrays(workload, addresses)
                 return
             if size := self.executable.workspace_bytes:
                 # PyTorch's allocator knows about streams and graphs, so each call may take its own.
-                workspace = arrays.allocate(Operand(WORKSPACE, DTYPES["int8"], 1, 1, size, size, size, 1))
+                workspace = arrays.allocate(Operand.dense(WORKSPACE, DTYPES["int8"], (size,)))
                 addresses[WORKSPACE] = arrays.address(workspace)
             self.bound(tuple(addresses), arrays.stream(), *addresses.values())()
 
-    def _run_on_host_arrays(self, workload: Matmul, host: Mapping[str, int]) -> None:
-        from metasched.runtime.host_arrays import run_on_host_arrays
+    def _run_on_host_arrays(self, workload: Workload, host: Mapping[str, int]) -> None:
+        from metasched.runtime.cuda_driver import DeviceMemory, copy_to_device, copy_to_host
 
-        sizes, c = {name: each.span_bytes for name, each in workload.operands.items()}, workload.operands["c"]
-        # What lies between the rows of C comes back with them, so it must go there first.
-        unread = [] if workload.accumulate or c.span_bytes != c.data_bytes else ["c"]
-        run_on_host_arrays(self.executable, host, sizes, written=["c"], unread=unread)
+        operands = workload.operands.values()
+        with DeviceMemory() as memory:
+            device = {each.name: memory.allocate(each.span_bytes) for each in operands}
+            device[WORKSPACE] = memory.allocate(self.executable.workspace_bytes)
+            for each in operands:
+                # What the kernel does not write of an output comes back with it, so it must go there first.
+                gaps = each.partly_written or each.span_bytes != each.data_bytes
+                if each.role is not OperandRole.OUTPUT or gaps:
+                    copy_to_device(device[each.name], host[each.name], each.span_bytes)
+            self.executable.bind({**host, **device})()
+            for each in operands:
+                if each.written:
+                    copy_to_host(host[each.name], device[each.name], each.span_bytes)

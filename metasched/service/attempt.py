@@ -10,9 +10,9 @@ from typing import Any
 from metasched.database.job_queue import JobQueue
 from metasched.database.job_records import Lease
 from metasched.errors import DatabaseError, MetaschedError
-from metasched.measure.worker import Worker
-from metasched.service.job_process import News, Outcome, Task
+from metasched.service.job_process import JobSpec, News, Outcome
 from metasched.service.metrics import Metrics
+from metasched.workers.worker import Worker
 
 _CHECK_SECONDS = 0.5
 _HEARTBEATS_A_LEASE = 5
@@ -27,13 +27,13 @@ class Attempt:
         lease: Lease,
         claimed_at: float,
         lease_seconds: float,
-        task: Task,
+        spec: JobSpec,
         environment: Mapping[str, str],
         metrics: Metrics,
         stopping: threading.Event,
     ) -> None:
         self._queue, self._lease, self._lease_seconds = queue, lease, lease_seconds
-        self._task, self._metrics, self._stopping = task, metrics, stopping
+        self._spec, self._metrics, self._stopping = spec, metrics, stopping
         self._worker = Worker("metasched.service.job_process:JobProcess", environment=environment)
         # Taken before each request to the database, so that here a lease ends no later than there.
         self._started = self._renewed = self._checked = claimed_at
@@ -64,7 +64,7 @@ class Attempt:
 
     def _supervise(self, listener: ThreadPoolExecutor) -> Outcome | None:
         """None if the job was cancelled or taken back, or the server stops."""
-        polling = listener.submit(self._ask, "begin", self._task)
+        polling = listener.submit(self._ask, "begin", self._spec)
         while not self._stopping.is_set():
             if wait([polling], _CHECK_SECONDS).done:
                 news = polling.result()

@@ -15,7 +15,7 @@ from typing import Any
 from metasched.errors import InputError, MetaschedError, TuningError
 from metasched.integers import whole_number
 from metasched.service.settings import TOKEN_VARIABLE, checked_token, is_loopback
-from metasched.workload import Matmul
+from metasched.workload import Matmul, Workload
 
 __all__ = ["Client", "RequestError", "ServiceError", "UnavailableError"]
 
@@ -66,8 +66,8 @@ class Client:
 
     def submit(self, workloads: Workloads, target: str = "auto", **settings: Any) -> Json:
         """Starts a job, or joins an equal one. `settings` are `trials`, `time`, `strategy` and the like."""
-        listed = [workloads] if isinstance(workloads, Matmul) else list(workloads)
-        if wrong := [each for each in listed if not isinstance(each, Matmul)]:
+        listed = [workloads] if isinstance(workloads, Workload) else list(workloads)
+        if wrong := [each for each in listed if getattr(each, "carries_code", True)]:
             raise InputError(f"a server tunes metasched.Matmul workloads only, not {wrong[0]!r}")
         counts = Counter(workloads if isinstance(workloads, Mapping) else listed)
         described = [each.describe(defaults=False) | {"count": count} for each, count in counts.items()]

@@ -9,9 +9,9 @@ from metasched.database.job_queue import JobQueue
 from metasched.database.job_records import Device, JobRecord
 from metasched.errors import DatabaseError
 from metasched.service.attempt import Attempt
-from metasched.service.job_process import Task
+from metasched.service.device_slots import DeviceSlot, DeviceSlots
+from metasched.service.job_process import JobSpec
 from metasched.service.metrics import Metrics
-from metasched.service.stations import Station, Stations
 
 _LOOK_SECONDS = 1.0  # for what other servers have queued, or left behind
 _OFFER_SECONDS = 60
@@ -23,11 +23,11 @@ class Dispatcher:
         self,
         queue: JobQueue,
         location: str,
-        stations: Stations,
+        slots: DeviceSlots,
         lease_seconds: float,
         metrics: Metrics,
     ) -> None:
-        self._queue, self._location, self._stations = queue, location, stations
+        self._queue, self._location, self._slots = queue, location, slots
         self._lease_seconds, self._metrics = lease_seconds, metrics
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="metasched-dispatcher", daemon=True)
@@ -68,43 +68,43 @@ class Dispatcher:
             self._wake.wait(_LOOK_SECONDS)
 
     def _offer_devices(self) -> None:
-        for station in self._stations():
-            if station.device not in self._offered:
-                log.info("taking jobs for %s as %s", station.device.target, station.device.name)
-                self._offered[station.device] = -math.inf
-        for device in {each for station in self._stations() for each in (station.device, *station.helpers)}:
+        for slot in self._slots():
+            if slot.device not in self._offered:
+                log.info("taking jobs for %s as %s", slot.device.target, slot.device.name)
+                self._offered[slot.device] = -math.inf
+        for device in {each for slot in self._slots() for each in (slot.device, *slot.helpers)}:
             if monotonic() >= self._offered.get(device, -math.inf) + _OFFER_SECONDS:
                 self._queue.offer(device)
                 self._offered[device] = monotonic()
 
     def _start_jobs(self) -> None:
-        if not ((stations := self._stations()) and (waiting := self._queue.waiting())):
+        if not ((slots := self._slots()) and (waiting := self._queue.waiting())):
             return
         known = self._queue.devices()
         # Our own attempts count too: one that has lost its lease may not have stopped yet.
         taken = {device.key for device in known if device.job_id}.union(*self._attempts.copy().values())
-        needs = [(station, station.needs(known)) for station in stations]
+        needs = [(slot, slot.needs(known)) for slot in slots]
         for job in waiting:
-            options = [(station, keys) for station, keys in needs if station.suits(job)]
-            free = [(station, keys) for station, keys in options if not keys & taken]
+            options = [(slot, keys) for slot, keys in needs if slot.suits(job)]
+            free = [(slot, keys) for slot, keys in options if not keys & taken]
             if free and not self._stopping.is_set():
                 self._start(job, *free[0])
             # A job that waits keeps later ones off its devices, or it might never find them all free.
             taken.update(*(keys for _, keys in free[:1] or options))
 
-    def _start(self, job: JobRecord, station: Station, keys: set[str]) -> None:
-        claimed_at, target = monotonic(), station.device.target
+    def _start(self, job: JobRecord, slot: DeviceSlot, keys: set[str]) -> None:
+        claimed_at, target = monotonic(), slot.device.target
         if (lease := self._queue.claim(job.id, target, keys, self._lease_seconds)) is None:
             return
         log.info("job %d starts on %s, attempt %d", job.id, target, lease.job.attempts)
-        task = Task(self._location, target, station.tuner_options, lease.job.request or {}, lease.job.elapsed)
+        spec = JobSpec(self._location, target, slot.tuner_options, lease.job.request or {}, lease.job.elapsed)
         attempt = Attempt(
             self._queue,
             lease,
             claimed_at,
             self._lease_seconds,
-            task,
-            station.environment,
+            spec,
+            slot.environment,
             self._metrics,
             self._stopping,
         )

@@ -24,7 +24,7 @@ _RECENT_TRIALS = 16
 
 
 @dataclass(frozen=True)
-class Task:
+class JobSpec:
     location: str = field(repr=False)  # of the database
     target: Target
     tuner_options: Mapping[str, Any]
@@ -60,10 +60,10 @@ class JobProcess:
         self._workload: Workload | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_TRIALS)
 
-    def begin(self, lease_ends: float, task: Task) -> News:
+    def begin(self, lease_ends: float, spec: JobSpec) -> News:
         self._lease_ends = lease_ends
         threading.Thread(target=self._watch_lease, daemon=True).start()
-        threading.Thread(target=self._run, args=[task], daemon=True).start()
+        threading.Thread(target=self._run, args=[spec], daemon=True).start()
         return News()
 
     def poll(self, lease_ends: float) -> News:
@@ -97,26 +97,26 @@ class JobProcess:
             self._news = replace(self._news, **news)
             self._changed.notify()
 
-    def _run(self, task: Task) -> None:
+    def _run(self, spec: JobSpec) -> None:
         try:
-            outcome = self._tune(task)
+            outcome = self._tune(spec)
         except BaseException as error:
             outcome = Outcome(error=summary(error), retry=isinstance(error, DatabaseError))
         self._tell(outcome=outcome)
 
-    def _tune(self, task: Task) -> Outcome:
+    def _tune(self, spec: JobSpec) -> Outcome:
         from metasched.tuning.tuner import Tuner
 
-        settings = dict(task.request)
+        settings = dict(spec.request)
         counts: dict[Workload, int] = {
             Matmul.from_description(each["workload"]): each["count"] for each in settings.pop("workloads")
         }
         if "time" in settings:
-            settings["time"] = max(settings["time"] - task.seconds_spent, LEAST_SECONDS)
-        options = {"timeout": settings.pop("timeout", None), **task.tuner_options}
-        with self._open(task.location) as database:
+            settings["time"] = max(settings["time"] - spec.seconds_spent, LEAST_SECONDS)
+        options = {"timeout": settings.pop("timeout", None), **spec.tuner_options}
+        with self._open(spec.location) as database:
             try:
-                tuner = Tuner(task.target, database, **options)
+                tuner = Tuner(spec.target, database, **options)
             except MetaschedError as error:  # the device has gone since it was offered
                 return Outcome(error=summary(error), retry=True)
             with tuner:

@@ -10,10 +10,10 @@ from starlette.concurrency import run_in_threadpool
 
 from metasched.database.job_queue import MAX_ID, JobQueue
 from metasched.database.job_records import JobRecord, State
+from metasched.service.device_slots import answers_to, known_target
 from metasched.service.models import Device, Job, JobRequest, Problem, SubmittedJob
 from metasched.service.paging import Paged
 from metasched.service.settings import Limits
-from metasched.service.stations import answers_to, known_target
 from metasched.service.watch import JobWatch
 from metasched.tuning.options import AUTO, REPLAY_TRACE, evolution_wins
 

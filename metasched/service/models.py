@@ -8,9 +8,10 @@ from typing import Any, Literal, Self, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from metasched.database.job_records import DeviceStatus, JobRecord, State
+from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.service.settings import Limits
-from metasched.tuning.options import SearchOptions, parse_seconds, strategy_name
+from metasched.tuning.options import SearchOptions, strategy_name
 from metasched.workload import Matmul
 
 Json = dict[str, Any]

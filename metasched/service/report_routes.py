@@ -7,13 +7,13 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from metasched.database import Database
-from metasched.database.histories import find_subject
+from metasched.database.histories import find_task
 from metasched.database.job_queue import JobQueue
-from metasched.database.subjects import Subject
+from metasched.database.tasks import StoredTask
 from metasched.report import live_page
 from metasched.report.content import details_of
 from metasched.report.extras import cached_source, local_roofline, roof_of, sources_of
-from metasched.service.stations import this_machine
+from metasched.service.device_slots import this_machine
 from metasched.tuning.roofline import Roofline
 
 _BUSY = "it has to be compiled, which would disturb the job that is timing this CPU; open it again later"
@@ -23,10 +23,10 @@ def report_routes(database: Database, queue: JobQueue) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     working, machine = threading.Lock(), this_machine()
 
-    def find(key: str) -> Subject:
-        if (subject := find_subject(database, key)) is None:
+    def find(key: str) -> StoredTask:
+        if (task := find_task(database, key)) is None:
             raise HTTPException(404, "the database holds no such workload; reload the page")
-        return subject
+        return task
 
     def cpu_is_timed() -> bool:
         return any(each.job_id for each in queue.devices() if (each.machine, each.name) == (machine, "cpu"))
@@ -41,25 +41,23 @@ def report_routes(database: Database, queue: JobQueue) -> APIRouter:
 
     @router.get("/report/{key}")
     def details(key: str) -> dict[str, Any]:
-        subject = find(key)
-        return details_of(
-            database, subject.workload, subject.target, database.best(subject.workload, subject.target)
-        )
+        task = find(key)
+        return details_of(database, task.workload, task.target, database.best(task.workload, task.target))
 
     @router.get("/report/{key}/extras")
     def extras(key: str, record: int | None = None) -> dict[str, Any]:
         """What may take seconds. `record` is the winner that the page shows."""
-        subject = find(key)
+        task = find(key)
         winner = None if record is None else database.trial(record)
-        source, roofline = winner and cached_source(winner), Roofline.known(subject.target)
+        source, roofline = winner and cached_source(winner), Roofline.known(task.target)
         if (winner and not source) or not roofline:
             with working:
                 if not cpu_is_timed():
                     source = source or (winner and sources_of([winner])[0])
-                    roofline = local_roofline(subject.target)
+                    roofline = local_roofline(task.target)
         return {
             "source": source or {"absent": _BUSY},
-            "roof": roof_of(subject.workload, subject.target, roofline),
+            "roof": roof_of(task.workload, task.target, roofline),
         }
 
     return router

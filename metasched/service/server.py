@@ -9,10 +9,10 @@ from metasched.database import Database
 from metasched.database.job_queue import JobQueue
 from metasched.errors import InputError
 from metasched.service.app import create_app
+from metasched.service.device_slots import DeviceSlots
 from metasched.service.dispatcher import Dispatcher
 from metasched.service.metrics import Metrics
 from metasched.service.settings import Settings
-from metasched.service.stations import Stations
 from metasched.service.watch import JobWatch
 
 _SHUTDOWN_SECONDS = 5
@@ -27,7 +27,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(location: str, stations: Stations, settings: Settings) -> None:
+def serve(location: str, slots: DeviceSlots, settings: Settings) -> None:
     """Until a signal ends it."""
     # No patience: in an outage, requests get their answer at once, and jobs have their leases.
     with _listen(settings.host, settings.port) as listener, Database(location, patience=0) as database:
@@ -35,7 +35,7 @@ def serve(location: str, stations: Stations, settings: Settings) -> None:
             raise InputError("jobs run in processes of their own, so --db must be a file or a server")
         queue = JobQueue(database)
         metrics, watch = Metrics(queue), JobWatch(queue)
-        dispatcher = Dispatcher(queue, location, stations, settings.lease_seconds, metrics)
+        dispatcher = Dispatcher(queue, location, slots, settings.lease_seconds, metrics)
         config = uvicorn.Config(
             create_app(database, queue, watch, metrics, settings, dispatcher.wake),
             interface="asgi3",

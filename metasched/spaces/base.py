@@ -8,17 +8,15 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from tvm import s_tir
 
 from metasched.errors import BuildError
-from metasched.kinds.function.wrapping import function_module
-from metasched.kinds.matmul.tir import matmul_module
 from metasched.records import Decisions, kernel_key
-from metasched.runtime.artifact import TensorMap
+from metasched.runtime.artifact import Artifact, TensorMap
 from metasched.target import Target
-from metasched.workload import Function, Matmul, Workload
+from metasched.workload import Matmul, Workload, kind_part
 
 _ANNOTATION_PREFIX = "metasched."
 # Stands for the size of a design space whose kernels cannot be listed.
@@ -27,9 +25,26 @@ UNCOUNTED = 1 << 20
 _annotate, _sample = map(inspect.unwrap, (s_tir.Schedule.annotate, s_tir.Schedule.sample_categorical))
 
 
+class Tir(Protocol):
+    """The `tir` module of a kind."""
+
+    def module_of(self, workload: Workload) -> Any:
+        """The module on which its spaces are traced."""
+
+    def replay(self, workload: Workload, trace_json: str) -> Any:
+        """A schedule of that module, after a stored trace. TVM interprets the JSON; no Python runs."""
+
+    def compile_program(self, program: "Program", workload: Workload, target: Target) -> Artifact: ...
+
+
+def tir_of(workload: Workload) -> Tir:
+    found: Tir = kind_part(workload.kind, "tir")
+    return found
+
+
 def module_of(workload: Any) -> Any:
     """The module on which a workload's spaces are traced."""
-    return function_module(workload) if isinstance(workload, Function) else matmul_module(workload)
+    return tir_of(workload).module_of(workload)
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,10 @@ class Space(ABC):
     takes: ClassVar[type[Workload]] = Matmul  # the kind of workload that its methods are given
     # For a decision added after a release: the value that gives the kernel of older records.
     defaults: ClassVar[Decisions] = {}
+
+    def suits(self, workload: Workload) -> bool:
+        """Whether the workload is of the kind that it takes."""
+        return isinstance(workload, self.takes)
 
     @abstractmethod
     def share(self, workload: Matmul, target: Target) -> float:
@@ -112,7 +131,7 @@ class Space(ABC):
     def kernel_name(self, workload: Matmul, decisions: Decisions) -> str:
         return f"{workload.name}_{self.name}_{kernel_key(self.name, decisions)[:6]}"
 
-    def program(self, workload: Matmul, target: Target, decisions: Decisions) -> Program:
+    def program(self, workload: Any, target: Target, decisions: Decisions) -> Program:
         """The kernel of a candidate or of a stored record."""
         complete = {**self.defaults, **decisions}
         if reason := self.reject(workload, target, complete):
@@ -157,7 +176,7 @@ class DesignSpace:
 
 
 def trace_spaces(spaces: Iterable[Space], workload: Any, target: Target) -> list[DesignSpace]:
-    suited = (space for space in spaces if isinstance(workload, space.takes))
+    suited = (space for space in spaces if space.suits(workload))
     return [design for space in suited for design in space.designs(workload, target)]
 
 
@@ -191,13 +210,5 @@ def trace_to_json(trace: Any) -> str:
 
 
 def trace_as_python(workload: Workload, trace_json: str) -> str:
-    """A stored trace as schedule calls, for reading. TVM interprets the JSON; no Python runs."""
-    if isinstance(workload, Function):
-        from metasched.spaces.rules.recorded import apply_trace
-
-        return "\n".join(apply_trace(module_of(workload), trace_json).trace.as_python())
-    if not isinstance(workload, Matmul):
-        return trace_json
-    sch = s_tir.Schedule(matmul_module(workload), error_render_level="none")
-    s_tir.Trace.apply_json_to_schedule(json.loads(trace_json), sch)
-    return "\n".join(sch.trace.as_python())
+    """A stored trace as schedule calls, for reading."""
+    return "\n".join(tir_of(workload).replay(workload, trace_json).trace.as_python())

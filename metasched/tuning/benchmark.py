@@ -3,11 +3,10 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 from metasched.errors import TuningError
 from metasched.records import RaceEntry, Role
-from metasched.runtime.vendor_calls import is_ragged
 from metasched.tuning.results import TuneResult
 from metasched.tuning.roofline import Roofline
 from metasched.workload import Matmul
@@ -38,8 +37,7 @@ class Figures:
 
 
 def figures_of(result: TuneResult, group: str, roofline: Roofline | None) -> Figures:
-    race, workload = result.race, result.workload
-    assert isinstance(workload, Matmul)
+    race, workload = result.race, cast(Matmul, result.workload)  # suites hold no other kind
     ours = race.fastest(Role.GENERATED) if race else None
     if race is None or ours is None:
         raise TuningError(f"no kernel for {workload} could be re-timed")
@@ -80,7 +78,7 @@ def grouped(figures: Sequence[Figures]) -> list[tuple[str, list[Figures]]]:
     """The file's groups; then the shapes whose rows are aligned, if some are not; then all."""
     names = dict.fromkeys(each.group for each in figures if each.group)
     groups = [(name, [each for each in figures if each.group == name]) for name in names]
-    aligned = [each for each in figures if not is_ragged(each.workload)]
+    aligned = [each for each in figures if not each.workload.is_ragged]
     return [
         *groups,
         *([("aligned", aligned)] if 0 < len(aligned) < len(figures) else []),

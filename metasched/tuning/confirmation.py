@@ -7,23 +7,23 @@ from time import monotonic
 
 from metasched.blame import after_retry, disqualifies, is_build_fault, is_run_time_fault
 from metasched.records import Measurement, Record, Status
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 
 _CHECKED = {"cpu": 10, "cuda": 16}
 log = logging.getLogger("metasched")
 
 
-def confirm_fastest(bench: Workbench) -> None:
+def confirm_fastest(task: TuningTask) -> None:
     """Checks and re-times the fastest few unverified trials, and more while no kernel is known to work."""
-    workload, target, database = bench.workload, bench.target, bench.database
+    workload, target, database = task.workload, task.target, task.database
     foreign, undecided = set[int](), set[int]()
     count = _CHECKED[target.kind]
     while found := database.unverified_trials(workload, target, count + len(foreign) + len(undecided)):
-        if unknown := {record.id for record in found if not _has_space(bench, record)} - foreign:
+        if unknown := {record.id for record in found if not _has_space(task, record)} - foreign:
             foreign |= unknown
             continue
         chosen = [record for record in found if record.id not in foreign | undecided]
-        for record, outcome in _checked(bench, chosen):
+        for record, outcome in _checked(task, chosen):
             if outcome.status is Status.OK or disqualifies(outcome) or is_build_fault(outcome):
                 database.confirm(record.id, outcome)
             else:
@@ -36,13 +36,13 @@ def confirm_fastest(bench: Workbench) -> None:
         log.warning("%s: trials of unknown spaces stay unverified; pass those in spaces=", workload)
 
 
-def retry_failures(bench: Workbench, deadline: float) -> int:
+def retry_failures(task: TuningTask, deadline: float) -> int:
     """Measures again the trials whose failure may not be their own. Returns how many of them work."""
-    workload, target, database = bench.workload, bench.target, bench.database
-    records = [record for record in database.doubtful_trials(workload, target) if _has_space(bench, record)]
+    workload, target, database = task.workload, task.target, task.database
+    records = [record for record in database.doubtful_trials(workload, target) if _has_space(task, record)]
     count, working = _CHECKED[target.kind], 0
     for first in range(0, len(records), count):
-        for record, outcome in _checked(bench, records[first : first + count]):
+        for record, outcome in _checked(task, records[first : first + count]):
             working += database.amend(record.id, outcome).status is Status.OK
         if working and monotonic() >= deadline:
             break
@@ -51,18 +51,18 @@ def retry_failures(bench: Workbench, deadline: float) -> int:
     return working
 
 
-def _has_space(bench: Workbench, record: Record) -> bool:
+def _has_space(task: TuningTask, record: Record) -> bool:
     """A kernel of an unknown space may be sound, and a later run may be given its space."""
     from metasched.spaces import SPACES
 
-    return record.space in SPACES or record.space in bench.own_spaces
+    return record.space in SPACES or record.space in task.own_spaces
 
 
-def _checked(bench: Workbench, records: list[Record]) -> Iterator[tuple[Record, Measurement]]:
-    builds = [bench.build(record.space, record.decisions) for record in records]
+def _checked(task: TuningTask, records: list[Record]) -> Iterator[tuple[Record, Measurement]]:
+    builds = [task.build(record.space, record.decisions) for record in records]
     wait(builds)
     for record, build in zip(records, builds, strict=True):
-        outcome = bench.screen_built(build).result()
+        outcome = task.screen_built(build).result()
         if is_run_time_fault(outcome):
-            outcome = after_retry(outcome, bench.screen_built(build).result())
+            outcome = after_retry(outcome, task.screen_built(build).result())
         yield record, outcome

@@ -5,20 +5,17 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
+from metasched.baselines import baselines_of
 from metasched.blame import disqualifies
 from metasched.errors import BuildError, MachineError
-from metasched.measure.contest import IN_FINAL, Sources, Standings, hold_final, hold_heat
+from metasched.measure.race import IN_FINAL, Sources, Standings, hold_final, hold_heat, race_seconds
 from metasched.measure.runner_client import RunnerClient
-from metasched.measure.runner_pool import Task
+from metasched.measure.runner_pool import RunnerCall
 from metasched.records import LibrarySearch, Race, Record, Role, Status, VendorCall
 from metasched.runtime.artifact import Artifact
-from metasched.runtime.vendor_calls import algorithm_calls, default_calls, is_ragged, padded
 from metasched.target import Target
-from metasched.tuning.loading import winning_vendor_call
-from metasched.tuning.options import race_seconds
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 from metasched.version import tool_versions
-from metasched.workload import Matmul
 
 # Screening is noisy, and ranks kernels on a cool chip. So all that come close run a heat, and its winners
 # the final.
@@ -36,17 +33,17 @@ def expected_race_seconds(target: Target, kernel_seconds: float) -> float:
     return seconds + 2 * race_seconds(target.kind) + calls * kernel_seconds
 
 
-def run_final(bench: Workbench) -> None:
+def run_final(task: TuningTask) -> None:
     """Stores a race, unless no stored kernel works, or what `load` gives today could not take part."""
-    workload, target, database = bench.workload, bench.target, bench.database
-    library = bench.runners.submit(RunnerClient.library).result()
-    vendors: Sources = {call.name: call for call in _vendor_calls(bench, library)} if library else {}
+    workload, target, database = task.workload, task.target, task.database
+    library = task.runners.submit(RunnerClient.library).result()
+    vendors: Sources = {call.name: call for call in _vendor_calls(task, library)} if library else {}
     # A round is repeated only if its champion was disqualified, so the loop ends.
     while champion := database.best(workload, target):
-        kernels, unbuilt = _finalists(bench, champion)
-        final = _hold(bench, partial(hold_final, workload, kernels, vendors, champion.id))
+        kernels, unbuilt = _finalists(task, champion)
+        final = _hold(task, partial(hold_final, workload, kernels, vendors, champion.id))
         left_out = unbuilt | _left_out(final)
-        if absent := _absent_leader(bench, left_out, library):
+        if absent := _absent_leader(task, left_out, library):
             log.warning("%s: the stored result stands, because %s could not race", workload, absent)
             return
         if final.entries:
@@ -65,25 +62,25 @@ def _left_out(standings: Standings) -> set[Hashable]:
     }
 
 
-def _absent_leader(bench: Workbench, left_out: set[Hashable], library: str | None) -> str | None:
+def _absent_leader(task: TuningTask, left_out: set[Hashable], library: str | None) -> str | None:
     """The latest race decides what `load` gives, so one without today's leaders could make that worse."""
-    workload, target, database = bench.workload, bench.target, bench.database
+    workload, target, database = task.workload, task.target, task.database
     if (best := database.best(workload, target)) and best.id in left_out:
         return f"its best kernel, trial {best.id},"
     race = database.latest_race(workload, target)
-    call = winning_vendor_call(race, library or race.versions.get("vendor")) if race else None
+    call = race.winning_call(library or race.versions.get("vendor")) if race else None
     return call.name if call and (call.name in left_out or library is None) else None
 
 
-def _finalists(bench: Workbench, champion: Record) -> tuple[Sources, set[Hashable]]:
+def _finalists(task: TuningTask, champion: Record) -> tuple[Sources, set[Hashable]]:
     """Their kernels by trial, and the trials that do not build now."""
-    workload, target, database = bench.workload, bench.target, bench.database
+    workload, target, database = task.workload, task.target, task.database
     fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind])
     limit = _CLOSE[target.kind] * min((record.seconds or 0 for record in fastest), default=0)
     close = [record for record in fastest if (record.seconds or 0) <= limit]
     records = [*fastest[:IN_FINAL], *close, champion]
     unique = {record.id: record for record in records}
-    builds = {key: bench.build(record.space, record.decisions) for key, record in unique.items()}
+    builds = {key: task.build(record.space, record.decisions) for key, record in unique.items()}
     artifacts: dict[Hashable, Artifact] = {}
     for trial_id, build in builds.items():
         try:
@@ -95,11 +92,11 @@ def _finalists(bench: Workbench, champion: Record) -> tuple[Sources, set[Hashabl
     return artifacts, {key for key in builds if key not in artifacts}
 
 
-def _hold(bench: Workbench, contest: Task[Standings]) -> Standings:
-    standings = bench.runners.submit(contest).result()
+def _hold(task: TuningTask, race: RunnerCall[Standings]) -> Standings:
+    standings = task.runners.submit(race).result()
     for key, failure in standings.failures.items():
         if isinstance(key, int) and disqualifies(failure):
-            bench.database.disqualify(key, failure)
+            task.database.disqualify(key, failure)
         elif isinstance(key, int):
             log.warning("trial %d is left out of the race: %s", key, failure.error)
         elif failure.status is not Status.BUILD_ERROR:
@@ -107,26 +104,28 @@ def _hold(bench: Workbench, contest: Task[Standings]) -> Standings:
     return standings
 
 
-def _vendor_calls(bench: Workbench, library: str) -> list[VendorCall]:
-    workload, target = bench.workload, bench.target
-    calls = default_calls(workload, target)
-    if target.kind == "cuda" and isinstance(workload, Matmul):
-        if best := _library_search(bench, workload, library).best:
-            calls.append(best)
-        if is_ragged(workload):
-            calls += [
-                replace(call, name=f"{call.name}, padded", role=Role.PADDED)
-                for call in default_calls(padded(workload), target)
-            ]
+def _vendor_calls(task: TuningTask, library: str) -> list[VendorCall]:
+    workload, target = task.workload, task.target
+    baselines = baselines_of(workload)
+    calls = baselines.default_calls(workload, target)
+    if (algorithms := baselines.searched_calls(workload, target)) and (
+        best := _library_search(task, algorithms, library).best
+    ):
+        calls.append(best)
+    if padded := baselines.padded(workload, target):
+        calls += [
+            replace(call, name=f"{call.name}, padded", role=Role.PADDED)
+            for call in baselines.default_calls(padded, target)
+        ]
     return calls
 
 
-def _library_search(bench: Workbench, workload: Matmul, library: str) -> LibrarySearch:
+def _library_search(task: TuningTask, algorithms: list[VendorCall], library: str) -> LibrarySearch:
     """Once for a workload, target and library version; that nothing works is remembered too."""
-    target, database = bench.target, bench.database
+    workload, target, database = task.workload, task.target, task.database
     if (search := database.library_search(workload, target, library)) is None:
-        calls: Sources = {call.name: call for call in algorithm_calls(workload)}
-        heat = _hold(bench, partial(hold_heat, workload, calls))
+        calls: Sources = {call.name: call for call in algorithms}
+        heat = _hold(task, partial(hold_heat, workload, calls))
         working = heat.entries
         search = LibrarySearch(working[0].vendor if working else None, len(working))
         if not _left_out(heat):

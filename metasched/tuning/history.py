@@ -2,32 +2,32 @@
 
 import math
 
+from metasched.kinds.function.spaces import Recorded
 from metasched.spaces import SPACES
-from metasched.spaces.rules import Recorded
 from metasched.strategies import Observation
 from metasched.strategies.features import kernel_features
 from metasched.target import Target
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 
 # A cost model learns from this many of the most similar workloads, which bounds its time to train.
 _WORKLOADS_TO_LEARN_FROM, _TRIALS_OF_ANOTHER = 12, 512
 
 
-def history(bench: Workbench) -> list[Observation]:
-    spaces = {**SPACES, **bench.own_spaces}
+def history(task: TuningTask) -> list[Observation]:
+    spaces = {**SPACES, **task.own_spaces}
     del spaces[Recorded.name]  # its decisions are a packed trace
-    distance, stored = bench.workload.distance, bench.database.workloads(bench.target)
+    distance, stored = task.workload.distance, task.database.workloads(task.target)
     related = sorted((each for each in stored if math.isfinite(distance(each))), key=distance)
     observations = (
         Observation(workload, space, {**space.defaults, **record.decisions}, record.seconds)
         for workload in related[:_WORKLOADS_TO_LEARN_FROM]
-        for record in bench.database.trials(
-            workload, bench.target, limit=None if workload == bench.workload else _TRIALS_OF_ANOTHER
+        for record in task.database.trials(
+            workload, task.target, limit=None if workload == task.workload else _TRIALS_OF_ANOTHER
         )
         # A time from elsewhere may be of another device or another method.
         if (space := spaces.get(record.space)) and record.verdict != "unverified"
     )
-    return [each for each in observations if _understood(each, bench.target)]
+    return [each for each in observations if _understood(each, task.target)]
 
 
 def _understood(trial: Observation, target: Target) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from metasched.baselines import baselines_of
 from metasched.errors import TuningError
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Race, Role
@@ -13,8 +14,7 @@ from metasched.tuning.confirmation import confirm_fastest, retry_failures
 from metasched.tuning.final import run_final
 from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import Progress, StopReason, TuneResult
-from metasched.tuning.workbench import Workbench
-from metasched.workload import Matmul
+from metasched.tuning.task import TuningTask
 
 if TYPE_CHECKING:
     from metasched.strategies import TuneContext
@@ -24,8 +24,8 @@ log = logging.getLogger("metasched")
 
 
 class Job:
-    def __init__(self, bench: Workbench, options: SearchOptions, report: Callable[[Progress], None]) -> None:
-        self.bench, self._options, self._report = bench, options, report
+    def __init__(self, task: TuningTask, options: SearchOptions, report: Callable[[Progress], None]) -> None:
+        self.task, self._options, self._report = task, options, report
         self._context: TuneContext | None = None
         self.search: Search | None = None
         self.stopped_by: StopReason = "trials"
@@ -34,50 +34,50 @@ class Job:
 
     @property
     def trials(self) -> int:
-        return self.bench.database.count_trials(self.bench.workload, self.bench.target)
+        return self.task.database.count_trials(self.task.workload, self.task.target)
 
     def advance(self, trials: int, deadline: float) -> None:
         """Until `trials` are stored. With nothing to do, this does not even load TVM."""
-        start, bench, options = monotonic(), self.bench, self._options
+        start, task, options = monotonic(), self.task, self._options
         if self._revived is None:
-            self._revived = retry_failures(bench, deadline)
+            self._revived = retry_failures(task, deadline)
         if self.trials >= trials:
             self.elapsed += monotonic() - start
             return
         # The workers start while this process loads TVM.
-        bench.runners.warm_up()
-        bench.builders.warm_up(trials - self.trials)
+        task.runners.warm_up()
+        task.builders.warm_up(trials - self.trials)
         from metasched.strategies import TuneContext
         from metasched.tuning.history import history
         from metasched.tuning.search import Search
 
         if self._context is None or self.search is None:
             self._context = TuneContext.create(
-                bench.workload, bench.target, options.spaces, options.threads, options.seed
+                task.workload, task.target, options.spaces, options.threads, options.seed
             )
-            self.search = Search(bench, self._report)
-        strategy, batch = options.strategy_for(bench.workload, bench.target, bench.builders.size)
-        strategy.initialize(replace(self._context, history=history(bench) if strategy.learns else ()))
+            self.search = Search(task, self._report)
+        strategy, batch = options.strategy_for(task.workload, task.target, task.builders.size)
+        strategy.initialize(replace(self._context, history=history(task) if strategy.learns else ()))
         self.stopped_by = self.search.run(strategy, trials, batch, deadline)
         self.elapsed += monotonic() - start
 
     def _is_outdated(self, race: Race) -> bool:
         if self._revived or race.trials != self.trials or race.fastest(Role.GENERATED) is None:
             return True
-        if not isinstance(self.bench.workload, Matmul):
+        if baselines_of(self.task.workload).SPACE:  # no library has a part in its races
             return False
-        library = self.bench.runners.submit(RunnerClient.library).result()
+        library = self.task.runners.submit(RunnerClient.library).result()
         return library is not None and library != race.versions.get("vendor")
 
     def finish(self, race_again: bool = False) -> TuneResult:
         start, total = monotonic(), self.trials
-        workload, target, database = self.bench.workload, self.bench.target, self.bench.database
+        workload, target, database = self.task.workload, self.task.target, self.task.database
         race = database.latest_race(workload, target)
         if race_again or race is None or self._is_outdated(race):
             if self.search:
                 self.search.progress("racing")
-            confirm_fastest(self.bench)
-            run_final(self.bench)
+            confirm_fastest(self.task)
+            run_final(self.task)
             race = database.latest_race(workload, target)
         if (best := database.best(workload, target)) is None:
             failures = database.trials(workload, target, status="failed", limit=1)

@@ -1,17 +1,17 @@
 """A search's budget and settings, checked before anything starts."""
 
 import math
-import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from metasched.durations import parse_seconds
 from metasched.errors import InputError
-from metasched.hardware import usable_cpus
+from metasched.hardware import MAX_THREADS, usable_cpus
 from metasched.integers import whole_number
+from metasched.measure.race import race_seconds
 from metasched.target import Target
-from metasched.workload import Matmul, Workload
+from metasched.workload import Workload, kind_part
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
@@ -21,33 +21,7 @@ DEFAULT_TRIALS = 64
 AUTO, REPLAY_TRACE = "auto", "replay-trace"
 # They are listed here so that checking one loads no TVM.
 STRATEGY_NAMES = (REPLAY_TRACE, "evolutionary")
-MAX_THREADS = 256
 LEAST_SECONDS = 0.001  # for a budget that is already spent
-_UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
-_LONGEST_SECONDS = 7 * 24 * 3600
-
-
-def parse_seconds(name: str, value: float | str | None) -> float | None:
-    """A number of seconds, or text such as `90s`, `3m` or `1h30m`."""
-    if value is None:
-        return None
-    seconds = math.nan
-    if isinstance(value, str):
-        part = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|min|s|m|h|$)\s*"
-        if re.fullmatch(f"(?:{part})+", text := value.strip().lower()):
-            seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = value
-    if not 0 < seconds <= _LONGEST_SECONDS:
-        raise InputError(
-            f"{name} must be a positive duration of at most a week, such as 60s or 3m, not {value!r}"
-        )
-    return seconds
-
-
-def race_seconds(kind: str) -> float:
-    name = "METASCHED_RACE_TIME"
-    return parse_seconds(name, os.environ.get(name) or None) or {"cpu": 2.0, "cuda": 0.5}[kind]
 
 
 def strategy_name(strategy: object) -> str:
@@ -127,7 +101,9 @@ class SearchOptions:
             strategy = self.strategy.clone()
         elif (name := strategy_name(self.strategy)) != AUTO:
             strategy = STRATEGIES[name]()
-        elif evolution_wins(target) and isinstance(workload, Matmul) and not self.own_spaces:
+        elif (
+            evolution_wins(target) and kind_part(workload.kind, "features").HAS_PRIOR and not self.own_spaces
+        ):
             # Whoever names no strategy and no time gets every trial asked for, and keeps every builder busy.
             guided = Evolutionary() if math.isfinite(self.seconds) else Evolutionary(patience=None)
             return guided, self.trials_per_iter or max(guided.trials_per_iter, builders)

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from metasched.measure.worker import Worker
 from metasched.paths import cache_folder
 from metasched.records import digest
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workers.worker import Worker
+from metasched.workload import DType, Workload, kind_part
 
 # Multiply-adds of one multiprocessor in a cycle, dense: 16-bit on tensor cores, float32, float64.
 # Other inputs on tensor cores scale from the first by their size.
@@ -31,6 +31,12 @@ _NOMINAL = {
     "NVIDIA H200": (1980, 4800),
 }
 _PROBE_SECONDS = 120
+
+
+def multiplied_type(workload: Workload) -> DType | None:
+    """The type whose peak rate bounds the workload; None if there is no such one."""
+    dtype: DType | None = kind_part(workload.kind, "features").multiplied_type(workload)
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -86,18 +92,19 @@ class Roofline:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps([cycles, max(self.bytes_per_second, before.bytes_per_second)]))
 
-    def _multiply_adds_a_cycle(self, workload: Matmul) -> float:
+    def _multiply_adds_a_cycle(self, workload: Workload) -> float:
+        dtype = multiplied_type(workload)
+        assert dtype is not None
         if self.target.kind == "cpu":
-            return self.target.vector_bytes / workload.accumulator.size
+            return self.target.vector_bytes / dtype.accumulator.size
         tensor, single, double = _GPU_RATES[self.target.sm]
-        dtype = workload.product_type
         return double if dtype.size == 8 else tensor * 2 / dtype.size if dtype.tensor_core_sm else single
 
-    def peak_flops(self, workload: Matmul) -> float:
+    def peak_flops(self, workload: Workload) -> float:
         """For the workload's dtype."""
         return 2 * self._multiply_adds_a_cycle(workload) * self.target.cores * self.cycles_per_second
 
-    def least_seconds(self, workload: Matmul) -> float:
+    def least_seconds(self, workload: Workload) -> float:
         return max(workload.flops / self.peak_flops(workload), workload.bytes_moved / self.bytes_per_second)
 
 

@@ -9,7 +9,7 @@ from metasched.spaces import Space
 from metasched.strategies import Candidate, SearchStrategy, TuneContext
 from metasched.target import Target
 from metasched.tuning.options import REPLAY_TRACE, SearchOptions
-from metasched.tuning.preflight import check_tvm
+from metasched.version import check_tvm
 from metasched.workload import as_workload
 
 

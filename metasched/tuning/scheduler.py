@@ -31,8 +31,8 @@ class _Standing:
         self._look_up()
 
     def _look_up(self) -> None:
-        bench = self.job.bench
-        fastest = bench.database.fastest_trials(bench.workload, bench.target, 1)
+        task = self.job.task
+        fastest = task.database.fastest_trials(task.workload, task.target, 1)
         self.trials, self.best = self.job.trials, fastest[0].seconds if fastest else None
 
     def advance(self, trials: int, deadline: float) -> None:
@@ -44,13 +44,13 @@ class _Standing:
 
     @property
     def race_seconds(self) -> float:
-        return expected_race_seconds(self.job.bench.target, self.best or 0.0)
+        return expected_race_seconds(self.job.task.target, self.best or 0.0)
 
     def priority(self) -> tuple[bool, float]:
         """Those with no kernel come first, by weight. Then, the time that a turn may take off the total."""
-        workload, search, best = self.job.bench.workload, self.job.search, self.best
+        workload, search, best = self.job.task.workload, self.job.search, self.best
         if best is None:
-            work = max(workload.flops, _BALANCE[self.job.bench.target.kind] * workload.bytes_moved)
+            work = max(workload.flops, _BALANCE[self.job.task.target.kind] * workload.bytes_moved)
             return self.trials < 64, self.count * work * (self.trials < 64)
         # A vendor library that is ahead proves that there is more to find.
         behind = max(0.0, 1 - search.baseline.seconds / best) if search and search.baseline else 0.0
@@ -92,7 +92,7 @@ def _take_turn(standing: _Standing, trials: int, deadline: float, alone: bool) -
     """None while the job could use another."""
     job = standing.job
     # The last job needs no turns, once its kernels' time tells how long its race will be.
-    turn = trials if alone and standing.best else _TRIALS_A_TURN[job.bench.target.kind]
+    turn = trials if alone and standing.best else _TRIALS_A_TURN[job.task.target.kind]
     try:
         standing.advance(min(trials, standing.trials + turn), deadline)
     except MachineError:

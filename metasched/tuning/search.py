@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from metasched.baselines import baselines_of
 from metasched.records import Baseline, Measurement, Record, Status
 from metasched.runtime.artifact import Artifact
-from metasched.runtime.vendor_calls import default_calls
 from metasched.spaces.base import trace_to_json
 from metasched.strategies import Candidate, SearchStrategy
 from metasched.tuning.results import Phase, Progress, StopReason
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 
 # A space that cannot be counted is spent once this many slots in a row find nothing new.
 _EMPTY_SLOTS = 16
@@ -22,9 +22,9 @@ _LAST_CHANCES = 8
 
 
 class Search:
-    def __init__(self, bench: Workbench, report: Callable[[Progress], None]) -> None:
-        self._bench, self._report, self._deadline = bench, report, math.inf
-        workload, target, database = bench.workload, bench.target, bench.database
+    def __init__(self, task: TuningTask, report: Callable[[Progress], None]) -> None:
+        self._task, self._report, self._deadline = task, report, math.inf
+        workload, target, database = task.workload, task.target, task.database
         self._known = database.kernel_keys(workload, target)
         self._failures = sum(s.trials - s.by_status.get("ok", 0) for s in database.stats(workload, target))
         self._best = next((record.seconds for record in database.fastest_trials(workload, target, 1)), None)
@@ -34,7 +34,7 @@ class Search:
 
     def progress(self, phase: Phase, trial: Record | None = None) -> None:
         counts = len(self._known), self._failures
-        self._report(Progress(self._bench.workload, phase, *counts, self._best, self.baseline, trial))
+        self._report(Progress(self._task.workload, phase, *counts, self._best, self.baseline, trial))
 
     def run(self, strategy: SearchStrategy, trials: int, batch: int, deadline: float) -> StopReason:
         """Slots can stay empty, so the strategy is asked again for what they left of the budget."""
@@ -70,16 +70,16 @@ class Search:
 
     def _measure(self, candidates: Sequence[Candidate], strategy: str) -> list[Measurement]:
         """Those of the first candidates, if time runs out."""
-        bench, results = self._bench, list[Measurement]()
+        task, results = self._task, list[Measurement]()
         # A GPU is timed while the builders go on. A CPU kernel needs their cores, so they take turns.
-        overlap = bench.target.kind == "cuda"
-        group = max(1, len(candidates)) if overlap else 2 * bench.builders.size + 2
+        overlap = task.target.kind == "cuda"
+        group = max(1, len(candidates)) if overlap else 2 * task.builders.size + 2
         for first in range(0, len(candidates), group):
             chosen = candidates[first : first + group]
-            builds = [bench.build(candidate.space.name, candidate.decisions) for candidate in chosen]
+            builds = [task.build(candidate.space.name, candidate.decisions) for candidate in chosen]
             try:
                 if overlap:
-                    bench.prepare()
+                    task.prepare()
                 else:
                     wait(builds)
                 self._time_baseline()
@@ -103,7 +103,7 @@ class Search:
         try:
             while waiting or running:
                 next_build = (
-                    [builds[waiting[0]]] if waiting and len(running) < self._bench.runners.size else []
+                    [builds[waiting[0]]] if waiting and len(running) < self._task.runners.size else []
                 )
                 awaited: list[Future[Any]] = [*running, *next_build]
                 done = wait(awaited, return_when=FIRST_COMPLETED).done
@@ -114,17 +114,17 @@ class Search:
                     if self._out_of_time():
                         waiting.clear()
                 else:
-                    running[self._bench.screen_built(next_build[0])] = waiting.popleft()
+                    running[self._task.screen_built(next_build[0])] = waiting.popleft()
         finally:
             for future in running:
                 future.cancel()
         return [results[index] for index in sorted(results)]
 
     def _commit(self, candidate: Candidate, measurement: Measurement, strategy: str) -> None:
-        bench = self._bench
-        record = bench.database.add_trial(
-            bench.workload,
-            bench.target,
+        task = self._task
+        record = task.database.add_trial(
+            task.workload,
+            task.target,
             candidate.space.name,
             candidate.decisions,
             measurement,
@@ -140,8 +140,8 @@ class Search:
     def _time_baseline(self) -> None:
         """Once, for the progress display."""
         if not self._baseline_timed:
-            self._baseline_timed, bench = True, self._bench
-            for call in default_calls(bench.workload, bench.target):
-                seconds = bench.screen(call).result().seconds
+            self._baseline_timed, task = True, self._task
+            for call in baselines_of(task.workload).default_calls(task.workload, task.target):
+                seconds = task.screen(call).result().seconds
                 if seconds and (self.baseline is None or seconds < self.baseline.seconds):
                     self.baseline = Baseline(call.name, seconds)

@@ -8,16 +8,17 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from metasched.database.store import Database, Location, opened
+from metasched.durations import parse_seconds
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
+from metasched.measure.pools import local_pools
+from metasched.measure.preflight import check_workload
 from metasched.target import Target
 from metasched.tuning.job import Job
-from metasched.tuning.options import SearchOptions, parse_seconds
-from metasched.tuning.preflight import check_workload
+from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import ManyResults, Progress, TuneResult
 from metasched.tuning.scheduler import share_budget
-from metasched.tuning.site import local_site
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 from metasched.workload import Workload, as_workload
 
 if TYPE_CHECKING:
@@ -46,15 +47,15 @@ class Tuner:
         trial_seconds = parse_seconds("timeout", timeout)
         with ExitStack() as resources:
             if ray is None:
-                self._site = resources.enter_context(local_site(target, trial_seconds, all_gpus))
+                self._pools = resources.enter_context(local_pools(target, trial_seconds, all_gpus))
             else:
                 from metasched.cluster.connection import connected
 
                 resources.enter_context(connected(ray))
-                from metasched.cluster.site import cluster_site
+                from metasched.cluster.pools import cluster_pools
 
-                self._site = resources.enter_context(cluster_site(target, trial_seconds))
-            self.target = self._site.target
+                self._pools = resources.enter_context(cluster_pools(target, trial_seconds))
+            self.target = self._pools.target
             self.database = resources.enter_context(opened(db))
             self._resources = resources.pop_all()
 
@@ -69,15 +70,15 @@ class Tuner:
 
     def check(self, workload: Workload) -> None:
         """Raises `InputError` if the workload does not fit the target."""
-        check_workload(workload, self.target, self._site.memory_bytes)
+        check_workload(workload, self.target, self._pools.memory_bytes)
 
     def _job(self, workload: Workload, options: SearchOptions, progress: Report | None) -> Job:
         self.check(workload)
-        site = self._site
-        bench = Workbench(
-            workload, site.target, self.database, site.builders, site.runners, options.own_spaces
+        pools = self._pools
+        task = TuningTask(
+            workload, pools.target, self.database, pools.builders, pools.runners, options.own_spaces
         )
-        return Job(bench, options, progress or (lambda _: None))
+        return Job(task, options, progress or (lambda _: None))
 
     def tune(
         self,
@@ -112,7 +113,7 @@ class Tuner:
             counts[as_workload(workload)] += whole_number("count", count)
         jobs = {self._job(workload, options, progress): count for workload, count in counts.items()}
         outcomes = share_budget(jobs, options.trials, start + options.seconds)
-        ended = {job.bench.workload: outcomes[job] for job in jobs if job in outcomes}
+        ended = {job.task.workload: outcomes[job] for job in jobs if job in outcomes}
         results = {workload: each for workload, each in ended.items() if isinstance(each, TuneResult)}
         failures = {workload: str(each) for workload, each in ended.items() if workload not in results}
         return ManyResults(dict(counts), results, failures, monotonic() - start)

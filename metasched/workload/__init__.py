@@ -4,9 +4,9 @@ from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, DType, dtype_of, known_dtype
 from metasched.workload.epilogue import Step
 from metasched.workload.function import Function
-from metasched.workload.kinds import KINDS, as_workload, workload_from_description
+from metasched.workload.kinds import KINDS, as_workload, kind_part, workload_from_description
 from metasched.workload.matmul import LAYOUTS, Matmul
-from metasched.workload.operand import Operand
+from metasched.workload.operand import Operand, OperandRole
 from metasched.workload.shape_text import parse_shape
 
 __all__ = [
@@ -17,10 +17,12 @@ __all__ = [
     "Function",
     "Matmul",
     "Operand",
+    "OperandRole",
     "Step",
     "Workload",
     "as_workload",
     "dtype_of",
+    "kind_part",
     "known_dtype",
     "parse_shape",
     "workload_from_description",

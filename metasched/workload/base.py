@@ -1,16 +1,46 @@
 """What tuning, measuring and storing need of any kind of workload."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from metasched.workload.operand import Operand, OperandRole
 
 
 class Workload(ABC):
     """An immutable, hashable value, whose `str` is a short line for tables."""
 
+    kind: ClassVar[str]  # its key in the registry of kinds
+    carries_code: ClassVar[bool] = False  # its description holds a program, which checking it runs
+
+    @property
+    @abstractmethod
+    def operands(self) -> dict[str, Operand]:
+        """The signature, in the order of a kernel's arguments. The run-time extents follow them."""
+
+    @property
+    def run_time_extents(self) -> dict[str, range]:
+        """The sizes that a kernel is told in each call, and the values that they may have."""
+        return {}
+
+    def with_extents(self, values: Mapping[str, int]) -> Self:
+        """The workload of one call, which has these values for its run-time extents."""
+        return self
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a second call on the same operands leaves the same result."""
+        return all(operand.role is not OperandRole.IN_PLACE for operand in self.operands.values())
+
     @property
     @abstractmethod
     def name(self) -> str:
         """An identifier; kernel names start with it."""
+
+    @property
+    def symbol(self) -> str:
+        """Its name in an exported library. No other workload has it, whatever else is exported."""
+        return self.name
 
     @property
     @abstractmethod
@@ -32,3 +62,7 @@ class Workload(ABC):
     @abstractmethod
     def describe(self, defaults: bool = True) -> dict[str, Any]:
         """Plain data, with its `kind`. Without `defaults` it is what the database stores and keys on."""
+
+    @classmethod
+    @abstractmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self: ...

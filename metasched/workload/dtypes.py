@@ -15,7 +15,6 @@ class DType:
     accumulator_name: str
     default_out_name: str
     ptx: str
-    cuda_type: int  # cudaDataType, for cuBLAS
     tensor_map_type: str  # CUtensorMapDataType, for TMA
     aliases: tuple[str, ...] = ()
     is_float: bool = True
@@ -23,6 +22,10 @@ class DType:
     scaled: bool = False  # comes with per-tensor scales, and is for inputs only
     tensor_core_sm: int | None = None  # the first architecture whose tensor cores we use for it
     product_digits: int | None = None  # bits that tensor cores keep of a product, where they drop some
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.size
 
     @property
     def accumulator(self) -> "DType":
@@ -35,35 +38,56 @@ class DType:
 
     @property
     def numpy(self) -> Any:
-        import ml_dtypes
         import numpy as np
 
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        if hasattr(np, self.name):
+            return np.dtype(self.name)
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name))
 
 
 # fmt: off
 DTYPES = {row.name: row for row in (
-    DType("float16", "f16", 2, 11, "float32", "float16", "f16", 2, "FLOAT16", ("fp16", "half"),
+    DType("float16", "f16", 2, 11, "float32", "float16", "f16", "FLOAT16", ("fp16", "half"),
           tensor_core_sm=80),
-    DType("bfloat16", "bf16", 2, 8, "float32", "bfloat16", "bf16", 14, "BFLOAT16", tensor_core_sm=80),
-    DType("float32", "f32", 4, 24, "float32", "float32", "f32", 0, "FLOAT32", ("fp32", "float", "single")),
-    DType("float64", "f64", 8, 53, "float64", "float64", "f64", 1, "FLOAT64", ("fp64", "double"),
+    DType("bfloat16", "bf16", 2, 8, "float32", "bfloat16", "bf16", "BFLOAT16", tensor_core_sm=80),
+    DType("float32", "f32", 4, 24, "float32", "float32", "f32", "FLOAT32", ("fp32", "float", "single")),
+    DType("float64", "f64", 8, 53, "float64", "float64", "f64", "FLOAT64", ("fp64", "double"),
           tensor_core_sm=80),
-    DType("float8_e4m3fn", "fp8", 1, 4, "float32", "bfloat16", "e4m3", 28, "UINT8",
+    DType("float8_e4m3fn", "fp8", 1, 4, "float32", "bfloat16", "e4m3", "UINT8",
           ("f8", "e4m3", "float8", "float8_e4m3"), scaled=True, tensor_core_sm=90, product_digits=12),
-    DType("int8", "i8", 1, 7, "int32", "int32", "s8", 3, "UINT8", ("s8",), is_float=False,
+    DType("int8", "i8", 1, 7, "int32", "int32", "s8", "UINT8", ("s8",), is_float=False,
           tensor_core_sm=80),
-    DType("int32", "i32", 4, 31, "int32", "int32", "s32", 10, "INT32", ("s32", "int"), is_float=False),
-    DType("uint32", "u32", 4, 32, "uint32", "uint32", "u32", 12, "UINT32", ("uint",), is_float=False,
+    DType("int32", "i32", 4, 31, "int32", "int32", "s32", "INT32", ("s32", "int"), is_float=False),
+    DType("uint32", "u32", 4, 32, "uint32", "uint32", "u32", "UINT32", ("uint",), is_float=False,
           signed=False),
 )}
 
 # How tensor cores read an input dtype under each opt-in precision.
 PRECISIONS = {
-    "tf32": DType("float32", "tf32", 4, 11, "float32", "float32", "tf32", 0, "TFLOAT32",
+    "tf32": DType("float32", "tf32", 4, 11, "float32", "float32", "tf32", "TFLOAT32",
                   tensor_core_sm=80, product_digits=10),
 }
 # fmt: on
+
+
+def _integer_type(name: str, size: int) -> DType:
+    signed, short = name.startswith("int"), name.replace("int", "i").replace("ui", "u")
+    digits = 1 if name == "bool" else 8 * size - signed
+    return DType(name, short, size, digits, name, name, "", "", is_float=False, signed=signed)
+
+
+# Every type that an operand can have. No matmul takes those that are not in DTYPES.
+ELEMENT_TYPES = {
+    "bool": _integer_type("bool", 1),
+    **{
+        f"{sign}int{8 * size}": _integer_type(f"{sign}int{8 * size}", size)
+        for sign in ("", "u")
+        for size in (1, 2, 4, 8)
+    },
+    **DTYPES,
+}
 
 _SPELLINGS = {spelling: row for row in DTYPES.values() for spelling in (row.name, row.short, *row.aliases)}
 

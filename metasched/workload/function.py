@@ -7,18 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.workload.base import Workload
-from metasched.workload.dtypes import DTYPES
+from metasched.workload.dtypes import ELEMENT_TYPES
+from metasched.workload.operand import Operand, OperandRole
 
-ELEMENT_BYTES = {
-    "bool": 1,
-    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{name: DTYPES[name].size for name in ("float16", "bfloat16", "float32", "float64")},
-}
+ELEMENT_BYTES = {name: dtype.size for name, dtype in ELEMENT_TYPES.items() if not dtype.scaled}
 _INPUTS_SHOWN = 3
 
 
@@ -56,9 +53,19 @@ class Parameter:
 
     @property
     def numpy(self) -> Any:
-        import numpy as np
+        return ELEMENT_TYPES[self.dtype].numpy
 
-        return DTYPES[self.dtype].numpy if self.dtype in DTYPES else np.dtype(self.dtype)
+    def as_operand(self, slot: str) -> Operand:
+        is_index = self.use is Use.INPUT and "int" in self.dtype
+        return Operand.dense(
+            slot,
+            ELEMENT_TYPES[self.dtype],
+            self.shape,
+            role=OperandRole.INDEX if is_index else OperandRole(self.use),
+            passed_by="out" if self.use is Use.OUTPUT else "position",
+            alias=self.name,
+            partly_written=self.written,
+        )
 
     def __str__(self) -> str:
         dtype = self.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
@@ -79,6 +86,9 @@ class Parameter:
 class Function(Workload):
     """Made by `as_workload`. `ir` is TVM's JSON of the PrimFunc, which only `tvm_version` can read."""
 
+    kind: ClassVar[str] = "function"
+    carries_code: ClassVar[bool] = True
+
     label: str
     parameters: tuple[Parameter, ...]
     operations: int
@@ -97,15 +107,14 @@ class Function(Workload):
     def outputs(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.written]
 
-    @property
-    def accumulate(self) -> bool:
-        """As of a matmul: whether a second call gives another result."""
-        return any(parameter.use is Use.IN_PLACE for parameter in self.parameters)
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        """Numbered, because the parameters' own names need not be unique or fit for C."""
+        return {f"p{place}": each.as_operand(f"p{place}") for place, each in enumerate(self.parameters)}
 
     @property
     def slots(self) -> list[str]:
-        """What kernels call the parameters, whose own names need not be unique or fit for C."""
-        return [f"p{index}" for index in range(len(self.parameters))]
+        return list(self.operands)
 
     @property
     def flops(self) -> int:
@@ -136,7 +145,7 @@ class Function(Workload):
     def describe(self, defaults: bool = True) -> dict[str, Any]:
         """The form to print has the IR's fingerprint; only the stored one, without `defaults`, has the IR."""
         return {
-            "kind": "function",
+            "kind": self.kind,
             "name": self.label,
             "dtype": self.outputs[0].dtype,
             "parameters": [parameter.describe() for parameter in self.parameters],

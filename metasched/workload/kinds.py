@@ -1,20 +1,28 @@
-"""From a stored description, or from what a user passes, to a workload of its kind."""
+"""The registry of kinds of workload. It loads the parts of a kind only when they are asked for."""
 
+import importlib
 import reprlib
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from metasched.errors import InputError
 from metasched.workload.base import Workload
 from metasched.workload.function import Function
 from metasched.workload.matmul import Matmul
 
-KINDS: dict[str, type[Matmul] | type[Function]] = {"matmul": Matmul, "function": Function}
+KINDS: dict[str, type[Workload]] = {each.kind: each for each in (Matmul, Function)}
+
+# The modules that every package in metasched/kinds has. Whoever uses a part says what it must offer.
+Part = Literal["tir", "spaces", "checks", "baselines", "features"]
+
+
+def kind_part(kind: str, part: Part) -> Any:
+    return importlib.import_module(f"metasched.kinds.{kind}.{part}")
 
 
 def workload_from_description(description: Mapping[str, Any]) -> Workload:
-    return KINDS.get(description.get("kind", "matmul"), Matmul).from_description(description)
+    return KINDS.get(description.get("kind", Matmul.kind), Matmul).from_description(description)
 
 
 def as_workload(value: object) -> Workload:
@@ -24,6 +32,5 @@ def as_workload(value: object) -> Workload:
     tvm = sys.modules.get("tvm")  # whoever has a PrimFunc has imported it
     if tvm is None or not isinstance(value, tvm.ir.BaseFunc | tvm.IRModule):
         raise InputError(f"a workload is a metasched.Matmul or a TIR PrimFunc, not {reprlib.repr(value)}")
-    from metasched.kinds.function.wrapping import wrap
-
-    return wrap(value)
+    wrapped: Workload = kind_part(Function.kind, "tir").wrap(value)
+    return wrapped

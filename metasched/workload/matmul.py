@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+from metasched.digests import digest
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
 from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
-from metasched.workload.operand import Operand
+from metasched.workload.operand import ROWS, Operand, OperandRole
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 # Tile coordinates are 32-bit, and the last tile may reach past the edge.
@@ -29,6 +30,8 @@ class Matmul(Workload):
     With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
     Arguments are normalised, so that equal computations compare equal.
     """
+
+    kind: ClassVar[str] = "matmul"
 
     m: int
     n: int
@@ -125,6 +128,13 @@ class Matmul(Workload):
         """The same product with this one M."""
         return replace(self, m=m, min_m=None)
 
+    @property
+    def run_time_extents(self) -> dict[str, range]:
+        return {ROWS: range(self.min_m, self.m + 1)} if self.min_m else {}
+
+    def with_extents(self, values: Mapping[str, int]) -> Self:
+        return self.at(values[ROWS]) if self.min_m else self
+
     def covers(self, other: "Matmul") -> bool:
         """Whether a kernel for this workload computes `other`, which has one M."""
         return (self.min_m or self.m) <= other.m <= self.m and self.at(other.m) == other
@@ -179,7 +189,13 @@ class Matmul(Workload):
     @cached_property
     def operands(self) -> dict[str, Operand]:
         """`a`, `b`, `c`, then the tensors of the epilogue: the order of a kernel's arguments."""
-        rank = 3 if self.batch > 1 else 2
+        rank, run_time_rows = 3 if self.batch > 1 else 2, ROWS if self.min_m else None
+        result = OperandRole.IN_PLACE if self.accumulate else OperandRole.OUTPUT
+        details: dict[str, dict[str, Any]] = {
+            "a": {"transposed": self.transposed("a"), "run_time_rows": run_time_rows},
+            "b": {"transposed": self.transposed("b")},
+            "c": {"role": result, "passed_by": "out", "alias": "out", "run_time_rows": run_time_rows},
+        }
         found = {}
         for name in "abc":
             rows, columns = self._stored_shape(name)
@@ -187,21 +203,30 @@ class Matmul(Workload):
             stride = getattr(self, f"stride_{name}")
             stride = rows * pitch if stride is None else stride
             dtype = self.out_type if name == "c" else self.in_type
-            found[name] = Operand(name, dtype, self.batch, rows, columns, pitch, stride, rank)
-        forms = {
-            "scalar": (DTYPES["float32"], 1, 1, 1, 1, 1, 0),
-            "row": (self.out_type, 1, 1, self.n, self.n, self.n, 1),
-            "matrix": (self.out_type, self.batch, self.m, self.n, self.n, self.m * self.n, rank),
+            found[name] = Operand(
+                name, dtype, self.batch, rows, columns, pitch, stride, rank, **details[name]
+            )
+        forms: dict[str, dict[str, Any]] = {
+            "scalar": {"dtype": DTYPES["float32"], "shape": (), "role": OperandRole.SCALE},
+            "row": {"dtype": self.out_type, "shape": (self.n,)},
+            "matrix": {"dtype": self.out_type, "shape": found["c"].shape, "run_time_rows": run_time_rows},
         }
         for step in self.steps:
             if step.operand and step.op.operand and step.operand not in found:
-                found[step.operand] = Operand(step.operand, *forms[step.op.operand])
+                found[step.operand] = Operand.dense(
+                    step.operand, **forms[step.op.operand], passed_by="keyword"
+                )
         return found
 
     @property
     def epilogue_operands(self) -> list[Operand]:
         """What the steps read; C is among them when accumulating."""
         return [self.operands[step.operand] for step in self.steps if step.operand]
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some rows do not start on the 16 bytes that vector loads and TMA need."""
+        return not all(self.operands[name].rows_aligned(16) for name in "abc")
 
     @property
     def flops(self) -> int:
@@ -221,6 +246,13 @@ class Matmul(Workload):
         words += [f"b{self.batch}"] * (self.batch > 1) + [self.shape_text.replace("..", "to")]
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
         return "_".join(words + ["strided"] * bool(self._given_strides()))
+
+    @property
+    def symbol(self) -> str:
+        """The name leaves out the values of strides and of the epilogue's arguments, so a hash stands in."""
+        if self._given_strides() or any(step.arguments for step in self.steps):
+            return f"{self.name}_{digest(self.describe(defaults=False))[:12]}"
+        return self.name
 
     def bytes_to_check(self, on_gpu: bool) -> int:
         """Two cases of operands with their references; the CPU's are computed through float64 copies."""
@@ -265,7 +297,7 @@ class Matmul(Workload):
 
     def describe(self, defaults: bool = True) -> dict[str, Any]:
         """Plain data. Without `defaults` it is the database's key, which later fields leave unchanged."""
-        found: dict[str, Any] = {"kind": "matmul"}
+        found: dict[str, Any] = {"kind": self.kind}
         for field in fields(self):
             value = getattr(self, field.name)
             if defaults or value != field.default:
@@ -276,6 +308,6 @@ class Matmul(Workload):
     def from_description(cls, description: Mapping[str, Any]) -> Self:
         arguments = {name: value for name, value in description.items() if name != "kind"}
         unknown = arguments.keys() - {field.name for field in fields(cls)}
-        if description.get("kind", "matmul") != "matmul" or unknown:
+        if description.get("kind", cls.kind) != cls.kind or unknown:
             raise InputError(f"this release cannot read the workload {dict(description)}; upgrade metasched")
         return cls(**arguments)

@@ -206,7 +206,7 @@ def test_dying_workers_and_nodes_cost_no_trial(cluster, db, tmp_path, monkeypatc
         built_in = tuner.tune(Matmul(24, 24, 24), trials=2, spaces=["cpu_packed"])
         assert (built_in.best.space, built_in.target.cores) == ("cpu_packed", 1)
 
-        monkeypatch.setattr("metasched.cluster.site.PATIENCE_SECONDS", 0)
+        monkeypatch.setattr("metasched.cluster.pools.PATIENCE_SECONDS", 0)
         cluster.alive[-1].kill()
         with pytest.raises(TuningError, match=r"no node is left.*the same command resumes"):
             tuner.tune(WORKLOAD, trials=13)

@@ -12,9 +12,9 @@ import metasched
 from metasched import BuildError, Matmul
 from metasched.compiler.cache import DiskCache
 from metasched.hardware import resolve_target
-from metasched.measure.builder_pool import BuilderPool
 from metasched.spaces import SPACES
 from metasched.target import generic_gpu
+from metasched.workers.builder_pool import BuilderPool
 
 WORKLOAD = Matmul(20, 24, 28)
 HOPPER = generic_gpu("sm_90a")

@@ -8,9 +8,8 @@ import pytest
 from folders import DATA
 from oracle import assert_computes, kernel_of
 
-from metasched import Database, Matmul, Status
+from metasched import Database, Kernel, Matmul, Status
 from metasched.compiler.builder import Builder
-from metasched.kinds.function.kernel import FunctionKernel
 from metasched.measure.runner_client import RunnerClient
 
 BEST = {  # id: workload, space, microseconds and speed-up
@@ -58,7 +57,7 @@ def test_its_best_records_build_and_on_a_cpu_are_right(trial, database, cpu):
         assert_computes(kernel_of(record.workload, cpu, artifact))
     else:
         x = np.random.default_rng(0).random((12, 64), np.float32)
-        softmax = FunctionKernel(record.workload, cpu, artifact, record)(x)
+        softmax = Kernel.from_artifact(record.workload, cpu, artifact, record)(x)
         np.testing.assert_allclose(softmax, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 

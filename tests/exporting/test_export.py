@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ from processes import run
 
 import metasched
 from metasched import Database, InputError, Matmul, NotTunedError, Status
-from metasched.exporting.entries import symbol
 from metasched.records import Measurement
 from metasched.target import generic_gpu
+
+symbol = attrgetter("symbol")
 
 WORKLOADS = [
     Matmul(300, 264, 1100, dtype="f16", layout="nt", epilogue="bias"),

@@ -111,7 +111,7 @@ def test_all_gpus_are_those_of_the_targets_model(monkeypatch):
     monkeypatch.setattr(site, "check_toolchain", lambda _: None)
     monkeypatch.setattr(site, "device_memory_bytes", lambda gpu: 80 - gpu.index)
     meeting = threading.Barrier(2, timeout=120)
-    with site.local_site(gpus[2], None, all_gpus=True) as here:
+    with site.local_pools(gpus[2], None, all_gpus=True) as here:
         asked = [here.runners.submit(lambda runner: (meeting.wait(), runner.target.index)[1]) for _ in "ab"]
         assert (sorted(each.result() for each in asked), here.runners.size, here.memory_bytes) == (
             [0, 2],

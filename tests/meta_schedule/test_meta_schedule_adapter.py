@@ -13,11 +13,11 @@ from tvm.target import Target as TvmTarget
 import metasched
 from metasched import Database, Matmul, NotTunedError, Status, Target
 from metasched.compiler.builder import Builder
+from metasched.kinds.function.spaces.space import tvm_target
 from metasched.measure.runner import Runner
 from metasched.meta_schedule import SQLDatabase
 from metasched.records import Measurement
 from metasched.spaces.base import trace_to_json
-from metasched.spaces.rules.space import tvm_target
 from metasched.target import generic_gpu
 from metasched.workload import as_workload
 

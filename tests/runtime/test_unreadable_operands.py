@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from metasched.kinds.function.kernel import FunctionKernel
 from oracle import build, kernel_of
 from tir_functions import matmul
 from torch._subclasses import FakeTensorMode
@@ -14,7 +15,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import metasched
 from metasched import InputError, Matmul
-from metasched.kinds.function.kernel import FunctionKernel
 from metasched.workload import as_workload
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

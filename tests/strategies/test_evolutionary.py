@@ -20,7 +20,7 @@ from metasched.strategies.genomes import Breeder
 from metasched.target import generic_gpu
 from metasched.tuning.history import history as history_of
 from metasched.tuning.options import SearchOptions
-from metasched.tuning.workbench import Workbench
+from metasched.tuning.task import TuningTask
 from metasched.workload import as_workload
 
 HOPPER = generic_gpu("sm_90a")
@@ -174,6 +174,6 @@ def test_stored_decisions_that_this_release_does_not_know_teach_nothing(context)
         for decisions in (candidate.decisions, {**candidate.decisions, "later": 1}, {"swap": 0}):
             timed = Measurement(Status.OK, 1e-5)
             database.add_trial(WORKLOAD, HOPPER, "hopper", decisions, timed, trace="", strategy="test")
-        learnt = history_of(Workbench(WORKLOAD, HOPPER, database, None, None, {}))
+        learnt = history_of(TuningTask(WORKLOAD, HOPPER, database, None, None, {}))
     assert [each.decisions for each in learnt] == [candidate.decisions]
     assert len(search(Evolutionary(), replace(context, history=learnt), 4)) == 4

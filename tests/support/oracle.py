@@ -7,7 +7,6 @@ import numpy as np
 
 from metasched.compiler.builder import Builder
 from metasched.runtime.kernel import Kernel
-from metasched.tuning.loading import load_on_device
 from metasched.workload import dtype_of
 
 ERF = np.vectorize(math.erf, otypes=[float])
@@ -98,4 +97,4 @@ def build(workload, target, candidate):
 
 
 def kernel_of(workload, target, artifact):
-    return Kernel(workload, target, load_on_device(artifact, workload, target), None, artifact.source)
+    return Kernel.from_artifact(workload, target, artifact)

@@ -13,8 +13,8 @@ from pathlib import Path
 import typer.main
 
 from metasched.cli import app
-from metasched.measure.imports import keep_torch_out
 from metasched.tuning.options import SearchOptions
+from metasched.workers.imports import keep_torch_out
 
 NEEDS_MORE = re.compile(r"--target cuda |--ray|--all-gpus|postgresql:|work_dir|metasched (serve|bench)|\|")
 ADDRESS = "http://127.0.0.1:8642"

@@ -11,7 +11,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from metasched.hardware import host_cpu
-from metasched.spaces.rules.space import tvm_target
+from metasched.kinds.function.spaces.space import tvm_target
 
 LLVM = tvm_target(host_cpu())
 

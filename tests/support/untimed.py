@@ -6,9 +6,10 @@ import pytest
 
 import metasched
 from metasched import Database, Status
+from metasched.baselines import library_version
+from metasched.kinds.matmul.baselines import default_calls
 from metasched.records import Measurement, Race, RaceEntry
 from metasched.runtime.cpu import CpuExecutable
-from metasched.runtime.vendor_calls import default_calls, library_version
 
 
 def tuned_without_a_race(workload, target, db):

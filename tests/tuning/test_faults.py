@@ -206,7 +206,7 @@ def test_a_full_or_read_only_cache_is_harmless_and_a_full_disk_is_no_kernels_fau
 def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
     """benchmarks/memory.py runs 2,000 trials."""
     sizes = runpy.run_path(ROOT / "benchmarks" / "memory.py")["private_mebibytes"]
-    monkeypatch.setattr("metasched.tuning.site.usable_cpus", lambda: 1)
+    monkeypatch.setattr("metasched.measure.pools.usable_cpus", lambda: 1)
     others, seen = children_of(os.getpid()), {}
 
     def look(progress):

@@ -17,7 +17,7 @@ class ScriptedJob:
     """Stores trials whose times follow a script. On the test's clock, 8 trials take a second."""
 
     def __init__(self, database, target, workload, milliseconds_at, clock):
-        self.bench = SimpleNamespace(database=database, workload=workload, target=target)
+        self.task = SimpleNamespace(database=database, workload=workload, target=target)
         self.milliseconds_at, self.clock = milliseconds_at, clock
         self.trials, self.search, self.stopped_by = 0, None, "trials"
 
@@ -25,9 +25,9 @@ class ScriptedJob:
         while self.trials < trials and (self.clock.now < deadline or not self.trials):
             self.trials, self.search = self.trials + 8, SimpleNamespace(baseline=None)
             self.clock.now += 1
-            outcome, bench = Measurement(Status.OK, self.milliseconds_at(self.trials) / 1000), self.bench
-            bench.database.add_trial(
-                bench.workload, bench.target, "s", {"n": self.trials}, outcome, trace="", strategy=""
+            outcome, task = Measurement(Status.OK, self.milliseconds_at(self.trials) / 1000), self.task
+            task.database.add_trial(
+                task.workload, task.target, "s", {"n": self.trials}, outcome, trace="", strategy=""
             )
 
     def finish(self):

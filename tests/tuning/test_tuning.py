@@ -14,9 +14,10 @@ from processes import children_of
 
 import metasched
 from metasched import Database, Matmul, Status
+from metasched.baselines import library_version
+from metasched.kinds.matmul.baselines import default_calls
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Measurement, Role, VendorCall
-from metasched.runtime.vendor_calls import default_calls, library_version
 from metasched.tuning import confirmation
 
 SMALL = Matmul(48, 40, 56)

@@ -10,10 +10,10 @@ from planted import FAULTS, Copies, Planted
 
 import metasched
 from metasched import Database, MachineError, Matmul, Status
-from metasched.measure.worker import Worker, WorkerTimeout
+from metasched.baselines import library_version
 from metasched.records import Measurement, Race, RaceEntry, Role, VendorCall
 from metasched.runtime.artifact import Artifact
-from metasched.runtime.vendor_calls import library_version
+from metasched.workers.worker import Worker, WorkerTimeout
 
 SMALL, OTHER = Matmul(12, 10, 14), Matmul(12, 10, 15)
 SOUND = {"spaces": [Copies(8)], "strategy": "replay-trace"}
@@ -149,7 +149,7 @@ def test_the_checkers_own_failure_is_no_verdict(cpu, monkeypatch):
 
     runner, numpy = Runner(cpu), VendorCall("NumPy", Role.DEFAULT)
     runner.prepare(SMALL)
-    monkeypatch.setattr("metasched.measure.cpu_rig._Fixture.judge", lambda _: 1 / 0)
+    monkeypatch.setattr("metasched.kinds.matmul.cpu_harness._Fixture.judge", lambda _: 1 / 0)
     with pytest.raises(MachineError, match="the checker failed with ZeroDivisionError"):
         runner.screen(numpy)
     monkeypatch.setattr("numpy.matmul", lambda *_, **__: [][0])

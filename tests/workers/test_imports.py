@@ -7,7 +7,7 @@ import sys
 def test_pytorch_looks_absent_to_other_libraries():
     script = """
 import importlib.util, sys
-from metasched.measure.imports import keep_torch_out
+from metasched.workers.imports import keep_torch_out
 keep_torch_out()
 import tvm, xgboost
 from scipy import stats  # as XGBoost does through scikit-learn; it looks into sys.modules["torch"]

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metasched import InputError, Matmul
-from metasched.database.subjects import workload_key
-from metasched.tuning.options import parse_seconds
+from metasched.database.tasks import workload_key
+from metasched.durations import parse_seconds
 from metasched.workload import DTYPES, parse_shape
 
 

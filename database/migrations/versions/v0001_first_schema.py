@@ -22,8 +22,8 @@ def _reference(name: str, table: str, nullable: bool = False) -> sa.Column[int]:
 
 
 def _create_results(name: str, *items: Any) -> None:
-    subject = _reference("workload_id", "workloads"), _reference("target_id", "targets")
-    _create(name, *subject, _required("created_at", sa.DateTime(timezone=True)), *items)
+    task = _reference("workload_id", "workloads"), _reference("target_id", "targets")
+    _create(name, *task, _required("created_at", sa.DateTime(timezone=True)), *items)
 
 
 def upgrade() -> None:

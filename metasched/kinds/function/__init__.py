@@ -1,1 +1,1 @@
-"""TIR functions as workloads: how they are read, checked, timed and called."""
+"""TIR functions as workloads: how they are read, compiled and checked."""

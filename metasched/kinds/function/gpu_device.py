@@ -1,4 +1,4 @@
-"""The GPU under a function's rig. Operands go there and back whole, with their guard bands."""
+"""The GPU under a function's harness. Operands go there and back whole, with their guard bands."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,7 +6,6 @@ from cuda.bindings import driver
 
 from metasched.kinds.function.guarded import Guarded
 from metasched.measure.cases import POISON
-from metasched.measure.gpu_rig import GpuRig
 from metasched.measure.gpu_timer import GpuTimer
 from metasched.runtime.artifact import WORKSPACE
 from metasched.runtime.cuda_driver import DeviceMemory, call, primary_context
@@ -18,7 +17,7 @@ _FLUSH_IN_L2S = 4
 
 class Gpu:
     method = "back-to-back launches in a CUDA graph, on one set of operands"
-    screen_seconds, race_seconds = GpuRig.screen_seconds, GpuRig.race_seconds
+    screen_seconds, race_seconds = GpuTimer.screen_seconds, GpuTimer.race_seconds
 
     def __init__(self, target: Target) -> None:
         call(driver.cuCtxSetCurrent, primary_context(target.index))

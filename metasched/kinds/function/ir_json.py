@@ -8,16 +8,26 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from metasched.errors import TuningError
+
 Node = dict[str, Any]
 
 _LISTS = ("ffi.Array", "ffi.Map", "ffi.List", "ffi.Dict")
 _PLAIN_FIELDS = ("int", "bool", "float", "DataType")
 
 
+def _type_info(type_key: str) -> Any:
+    """tvm-ffi has no public way to list a type's fields. This is our only use of a private name of it."""
+    name = "_lookup_or_register_type_info_from_type_key"
+    if not hasattr(tvm_ffi.core, name):
+        raise TuningError(f"this apache-tvm-ffi lacks {name}; pip install 'apache-tvm-ffi==0.1.14.post1'")
+    return getattr(tvm_ffi.core, name)(type_key)
+
+
 @functools.cache
 def _child_fields(type_key: str) -> frozenset[str]:
     """A field that is a number holds it; any other holds an index, which looks the same."""
-    names, info = set(), tvm_ffi.core._lookup_or_register_type_info_from_type_key(type_key)
+    names, info = set(), _type_info(type_key)
     while info is not None:
         schemas = {field.name: json.loads(field.metadata["type_schema"]) for field in info.fields or ()}
         names |= {name for name, schema in schemas.items() if schema["type"] not in _PLAIN_FIELDS}

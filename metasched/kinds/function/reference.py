@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import tvm
 
-from metasched.compiler.function import taking_addresses
 from metasched.compiler.llvm import compile_for_cpu
 from metasched.errors import TuningError
 from metasched.hardware import host_cpu, usable_cpus
 from metasched.kinds.function.accesses import find_all, operator_name
+from metasched.kinds.function.compiling import taking_addresses
 from metasched.kinds.function.guarded import Guarded
 from metasched.kinds.function.inputs import EXACT, Inputs
 from metasched.kinds.function.ir_json import edited

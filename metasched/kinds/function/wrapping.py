@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from metasched.errors import InputError, summary
 from metasched.kinds.function.accesses import Access, Body, Unsupported, find_all
 from metasched.kinds.function.ir_json import canonical_json, private_copy
-from metasched.tuning.preflight import check_tvm
+from metasched.version import check_tvm
 from metasched.workload.function import ELEMENT_BYTES, Function, Parameter, Use
 
 

@@ -1,1 +1,1 @@
-"""The dense matrix product."""
+"""Products of matrices, with their epilogues."""

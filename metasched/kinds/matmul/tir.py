@@ -8,20 +8,25 @@ Its blocks hide layout, pitch and dtype from the schedules:
 """
 
 import functools
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from metasched.codegen.emit import when
 from metasched.codegen.parameters import OLD_C
 from metasched.codegen.tir_math import TirMath, apply_epilogue, storage_type, widened
-from metasched.runtime.artifact import ROWS
+from metasched.compiler.cuda import compile_for_gpu
+from metasched.compiler.llvm import compile_for_cpu
+from metasched.runtime.artifact import ROWS, Artifact
+from metasched.spaces.base import Program
+from metasched.target import Target
 from metasched.workload import Matmul, Operand
 
 # More than any schedule adds to an extent to fill its last tile.
@@ -130,3 +135,16 @@ def pad_to_tiles(sch: Any, workload: Matmul, rows: int, columns: int, depth: int
     if ragged_m or ragged_n:
         sch.compute_inline(sch.get_sblock("total_pad"))
     return Blocks(load_a, load_b, product, sch.get_sblock("store"))
+
+
+module_of = matmul_module
+
+
+def replay(workload: Matmul, trace_json: str) -> Any:
+    sch = s_tir.Schedule(matmul_module(workload), error_render_level="none")
+    s_tir.Trace.apply_json_to_schedule(json.loads(trace_json), sch)
+    return sch
+
+
+def compile_program(program: Program, workload: Matmul, target: Target) -> Artifact:
+    return compile_for_cpu(program, target) if target.kind == "cpu" else compile_for_gpu(program, target)

@@ -1,4 +1,4 @@
-"""What a function's rig lets pass, and what it catches."""
+"""What a function's harness lets pass, and what it catches."""
 
 from contextlib import closing
 
@@ -11,14 +11,14 @@ from tvm import te, tirx, topi
 import metasched
 from metasched import Status, TuningError
 from metasched.compiler.builder import Builder
-from metasched.compiler.function import compile_function
 from metasched.kinds.function.accesses import Body
-from metasched.kinds.function.executable import load_function
+from metasched.kinds.function.checks import FunctionHarness
+from metasched.kinds.function.compiling import compile_function
 from metasched.kinds.function.indices import Indices
 from metasched.kinds.function.inputs import CASES, Inputs
-from metasched.kinds.function.rig import FunctionRig
 from metasched.measure.runner import Runner
 from metasched.records import Role, VendorCall
+from metasched.runtime.executable import load_executable
 from metasched.spaces import SPACES, Program
 from metasched.workload import as_workload
 
@@ -27,9 +27,11 @@ def faults(function, impostor, target):
     """Of `impostor`'s unscheduled kernel, checked as one of `function`, for each case."""
     workload = as_workload(function)
     scheduled = SPACES["unscheduled"].replay(as_workload(impostor), target, {}).mod["main"]
-    with closing(FunctionRig(workload, target)) as rig:
+    with closing(FunctionHarness(workload, target)) as harness:
         artifact = compile_function(Program({"impostor": scheduled}), workload, target)
-        return [rig.check(load_function(artifact, workload, target), case).fault for case in rig.cases]
+        return [
+            harness.check(load_executable(artifact, workload, target), case).fault for case in harness.cases
+        ]
 
 
 def summed(length, dtype, term=lambda x: x):
@@ -89,7 +91,7 @@ def main(x: T.Buffer((8,), "int32"), y: T.Buffer((8,), "int32")):
 
 def test_a_function_that_cannot_be_checked_is_refused(cpu):
     with pytest.raises(TuningError, match="y is not finite on any of the test inputs"):
-        FunctionRig(as_workload(mapped(lambda x, i: te.sqrt(x[i] - 1000))), cpu)
+        FunctionHarness(as_workload(mapped(lambda x, i: te.sqrt(x[i] - 1000))), cpu)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import tir_functions as tir
 import torch
 
 import metasched
-from metasched import InputError, NotTunedError, Status, Tuner
+from metasched import InputError, Kernel, NotTunedError, Status, Tuner
 from metasched.compiler.builder import Builder
-from metasched.kinds.function.kernel import FunctionKernel
 from metasched.spaces.base import trace_as_python
 from metasched.workload import as_workload
 
@@ -51,7 +50,7 @@ def built(function, target):
     """Its first candidate as a kernel, with nothing measured."""
     workload = as_workload(function)
     (candidate,) = metasched.sample(function, target, 1, strategy="replay-trace")
-    return FunctionKernel(
+    return Kernel.from_artifact(
         workload, target, Builder().build(workload, target, "rules", candidate.decisions), None
     )
 
@@ -66,7 +65,7 @@ def test_a_function_is_tuned_stored_and_called(tuner, name):
     assert "sch.enter_postproc()" in trace_as_python(result.workload, result.best.trace)
 
     artifact = Builder().build(result.workload, tuner.target, result.best.space, result.best.decisions)
-    kernel = FunctionKernel(result.workload, tuner.target, artifact, result.best)
+    kernel = Kernel.from_artifact(result.workload, tuner.target, artifact, result.best)
     with np.errstate(invalid="ignore"):
         expected = formula(*inputs)
     np.testing.assert_allclose(kernel(*map(_own_copy, inputs)), expected, rtol=1e-4, atol=1e-4)

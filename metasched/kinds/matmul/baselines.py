@@ -1,0 +1,81 @@
+"""The ways to ask the vendor library for a matmul."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from metasched.baselines.cublas_enums import MAX_ALGORITHMS, lt_epilogue
+from metasched.integers import round_up
+from metasched.records import Role, VendorCall
+from metasched.runtime.executable import Executable
+from metasched.target import Target
+from metasched.workload import Matmul
+from metasched.workload.operand import ROWS
+
+LABEL, SPACE = "Vendor", None
+# NumPy multiplies integers without BLAS, at about 10**9 operations a second.
+_MOST_INTEGER_FLOPS = 2**30
+
+
+def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
+    if target.kind == "cpu":
+        practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS
+        return [VendorCall("NumPy", Role.DEFAULT)] if practical else []
+    suffix = " + elementwise" if workload.epilogue else ""
+    # Only cuBLASLt takes fp8.
+    plain = {"algorithm": 0, "fused": False} if workload.in_type.scaled else {}
+    calls = [VendorCall(f"cuBLAS{suffix}", Role.DEFAULT, plain)]
+    if lt_epilogue(workload, fused=True)[1]:
+        calls.append(VendorCall("cuBLASLt epilogue", Role.DEFAULT, {"algorithm": 0, "fused": True}))
+    return calls
+
+
+def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
+    """cuBLASLt's proposals, with its epilogue and without. They differ for each M, so a range has none."""
+    if target.kind == "cpu" or workload.min_m:
+        return []
+    return [
+        VendorCall(
+            f"cuBLASLt{' epilogue' * fused} #{index}", Role.SEARCHED, {"algorithm": index, "fused": fused}
+        )
+        for fused in ((False, True) if lt_epilogue(workload, fused=True)[1] else (False,))
+        for index in range(MAX_ALGORITHMS)
+    ]
+
+
+def padded(workload: Matmul, target: Target) -> Matmul | None:
+    """cuBLAS is fast only where every row is a multiple of 16 bytes."""
+    if target.kind == "cpu" or not workload.is_ragged:
+        return None
+    multiple = 16 // min(workload.in_type.size, workload.out_type.size)
+    m, n, k = (round_up(extent, multiple) for extent in (workload.m, workload.n, workload.k))
+    dense = dict.fromkeys(("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c"))
+    return replace(workload, m=m if workload.transposed("a") else workload.m, n=n, k=k, **dense)  # type: ignore[arg-type]
+
+
+def load(call: VendorCall, workload: Matmul, target: Target) -> Executable:
+    if workload.min_m:
+        return _AtEachM(call, workload, target)
+    if target.kind == "cpu":
+        from metasched.baselines.numpy_matmul import NumpyMatmul
+
+        return NumpyMatmul(workload)
+    from metasched.baselines.cublas import CublasMatmul
+
+    return CublasMatmul(call, workload, target)
+
+
+class _AtEachM:
+    """The library on a range of M: it sets up each M when that is first asked for."""
+
+    def __init__(self, call: VendorCall, workload: Matmul, target: Target) -> None:
+        self._load: Callable[[int], Executable] = lambda m: load(call, workload.at(m), target)
+        self._loaded = {workload.m: self._load(workload.m)}
+        self.name, self.workspace_bytes = call.name, self._loaded[workload.m].workspace_bytes
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
+        m = addresses[ROWS]
+        return (self._loaded.get(m) or self._loaded.setdefault(m, self._load(m))).bind(addresses, stream)
+
+    def close(self) -> None:
+        for executable in self._loaded.values():
+            executable.close()

@@ -1,0 +1,189 @@
+"""Checks kernels on a GPU, against a reference that is computed there once."""
+
+import ctypes
+import math
+from ctypes import c_double, c_int, c_int64, c_uint64, c_void_p
+from typing import Any
+
+from cuda.bindings import driver
+
+from metasched.baselines.cuda_c import View, support_cubin, view_array
+from metasched.integers import ceil_div, round_up
+from metasched.kinds.matmul.cases import (
+    exact_case,
+    first_fault,
+    random_case,
+    shorter_workloads,
+    stray_writes,
+    wrong_elements,
+)
+from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
+from metasched.measure.gpu_timer import GpuTimer
+from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
+from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primary_context
+from metasched.runtime.executable import Executable
+from metasched.target import Target
+from metasched.workload import Matmul, Operand
+
+_THREADS = 256
+# Eviction hints can keep part of a rotation in L2, so it is several times as large.
+_ROTATION_IN_L2S = 4
+_MAX_ROTATION = 128
+
+
+class _Draw(ctypes.Structure):
+    _fields_ = (("limit", c_double), ("density", c_double), ("integers", c_int), ("signed", c_int))
+
+
+class _Findings(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("wrong", "strays", "position")),
+        *((name, c_double) for name in ("found", "expected", "error_squares", "reference_squares")),
+    )
+
+
+def _guarded_bytes(operand: Operand) -> int:
+    return round_up(operand.span_bytes, 256) + 2 * GUARD_BYTES
+
+
+class GpuHarness:
+    screen_seconds, race_seconds = GpuTimer.screen_seconds, GpuTimer.race_seconds
+
+    def __init__(self, workload: Matmul, target: Target) -> None:
+        call(driver.cuCtxSetCurrent, primary_context(target.index))
+        self._workload, self._target = workload, target
+        self.cases = exact_case(workload), random_case(workload, tensor_cores=True)
+        self._memory = DeviceMemory()
+        self._workspace = self._workspace_bytes = 0
+        self._stream = int(call(driver.cuStreamCreate, 0))
+        self._kernels = CudaModule(
+            support_cubin("kinds/matmul/checks.cu", workload, workload.steps, target.arch, POISON=POISON)
+        )
+        self._findings = self._memory.allocate(ctypes.sizeof(_Findings))
+        self._flush_bytes = _ROTATION_IN_L2S * target.cache_bytes
+        self._flush_memory = self._poisoned(self._flush_bytes)
+
+        self._c_memory = self._memory.allocate(_guarded_bytes(workload.operands["c"]))
+        # The exact case lies on the least alignment that a kernel is promised.
+        self._addresses = {
+            case.name: self._draw(case, GPU_ALIGNMENT * (case is self.cases[0])) for case in self.cases
+        }
+        self._expected = {case.name: self._reference(case) for case in self.cases}
+        self._rotation = self._rotate(self._addresses[self.cases[1].name])
+        self.method = f"back-to-back launches in a CUDA graph, over {len(self._rotation)} sets of operands"
+        call(driver.cuStreamSynchronize, self._stream)
+        self._shorter = {each.m: GpuHarness(each, target) for each in shorter_workloads(workload)}
+
+    def _poisoned(self, byte_count: int) -> int:
+        address = self._memory.allocate(byte_count)
+        call(driver.cuMemsetD16Async, address, INPUT_POISON, byte_count // 2, self._stream)
+        return address
+
+    def _launch(self, kernel: str, items: int, *arguments: Any) -> None:
+        blocks = min(ceil_div(items, _THREADS), 16 * self._target.cores)
+        self._kernels.launch(kernel, blocks, _THREADS, self._stream, *arguments)
+
+    def _fill(self, case: Case, name: str, address: int) -> None:
+        operand, draw = self._workload.operands[name], case.draws[name]
+        kernel = "fill_input" if name in ("a", "b") else "fill_output" if operand.rank else "fill_scale"
+        seed = c_uint64(case.seed * 1000 + list(case.draws).index(name))
+        values = _Draw(draw.limit, draw.density, draw.integers, draw.signed)
+        self._launch(kernel, math.prod(operand.extents), View.of(operand, address), values, seed)
+
+    def _draw(self, case: Case, offset: int) -> dict[str, int]:
+        addresses = {"c": self._c_memory + GUARD_BYTES + offset}
+        for name, operand in self._workload.operands.items():
+            if name != "c":
+                addresses[name] = self._poisoned(_guarded_bytes(operand)) + GUARD_BYTES + offset
+                self._fill(case, name, addresses[name])
+        return addresses
+
+    def _reset_output(self, case: Case) -> None:
+        byte_count = _guarded_bytes(self._workload.operands["c"])
+        call(driver.cuMemsetD8Async, self._c_memory, POISON, byte_count, self._stream)
+        if self._workload.accumulate:
+            self._fill(case, "c", self._addresses[case.name]["c"])
+
+    def _reference(self, case: Case) -> int:
+        workload, addresses = self._workload, self._addresses[case.name]
+        expected = self._memory.allocate(
+            workload.batch * workload.m * workload.n * workload.epilogue_type.size
+        )
+        self._reset_output(case)
+        a, b = (View.of(workload.operands[name], addresses[name], workload.transposed(name)) for name in "ab")
+        operands = view_array([View.of(each, addresses[each.name]) for each in workload.epilogue_operands])
+        tiles = workload.batch * ceil_div(workload.m, 64) * ceil_div(workload.n, 64)
+        self._launch("reference", tiles * _THREADS, a, b, operands, c_void_p(expected))
+        return expected
+
+    def _rotate(self, first: dict[str, int]) -> list[dict[str, int]]:
+        """Copies of the operands, so that a timed launch finds nothing of the last one's in L2."""
+        workload = self._workload
+        count = min(
+            _MAX_ROTATION, ceil_div(_ROTATION_IN_L2S * self._target.cache_bytes, workload.bytes_moved)
+        )
+        count = max(1, min(count, (1 << 30) // sum(each.span_bytes for each in workload.operands.values())))
+        rotation = [first, *({} for _ in range(count - 1))]
+        for name, operand in workload.operands.items():
+            step = round_up(operand.span_bytes, 1024)
+            copies = self._memory.allocate(step * (count - 1))
+            for index, addresses in enumerate(rotation[1:]):
+                addresses[name] = copies + index * step
+                call(driver.cuMemcpyDtoDAsync, addresses[name], first[name], operand.span_bytes, self._stream)
+        return rotation
+
+    def _workspace_for(self, executable: Executable) -> dict[str, int]:
+        if executable.workspace_bytes > self._workspace_bytes:
+            # The smaller one stays, because graphs that were captured earlier point into it.
+            self._workspace_bytes = executable.workspace_bytes
+            self._workspace = self._memory.allocate(self._workspace_bytes)
+        return {WORKSPACE: self._workspace, ROWS: self._workload.m}
+
+    def check(self, executable: Executable, case: Case) -> Verdict:
+        workspace = self._workspace_for(executable)
+        if executable.workspace_bytes:  # or a kernel could pass on what an earlier one left there
+            call(driver.cuMemsetD8Async, self._workspace, POISON, executable.workspace_bytes, self._stream)
+        self._reset_output(case)
+        executable.bind(self._addresses[case.name] | workspace, self._stream)()
+        return first_fault(
+            self._judge(case), ((m, harness.check(executable, case)) for m, harness in self._shorter.items())
+        )
+
+    def check_after_timing(self) -> Verdict:
+        return self._judge(self.cases[1])
+
+    def _judge(self, case: Case) -> Verdict:
+        c, findings, found = self._workload.operands["c"], c_void_p(self._findings), _Findings()
+        call(driver.cuMemsetD8Async, self._findings, 0, ctypes.sizeof(found), self._stream)
+        view, expected = View.of(c, self._addresses[case.name]["c"]), c_void_p(self._expected[case.name])
+        self._launch("compare", math.prod(c.extents), view, expected, c_double(case.tolerance), findings)
+        vectors = _guarded_bytes(c) // 16
+        self._launch("count_strays", vectors, c_void_p(self._c_memory), c_int64(vectors), findings)
+        call(driver.cuStreamSynchronize, self._stream)
+        call(driver.cuMemcpyDtoH, ctypes.addressof(found), self._findings, ctypes.sizeof(found))
+        error = math.sqrt(found.error_squares / (found.reference_squares or 1))
+        if found.wrong:
+            rest, column = divmod(found.position - 1, c.columns)
+            position = (*divmod(rest, c.rows), column)
+            return Verdict(wrong_elements(case, found.wrong, position, found.found, found.expected), error)
+        return Verdict(stray_writes(found.strays) if found.strays else None, error)
+
+    def timer(self, executable: Executable, sample_seconds: float) -> GpuTimer:
+        workspace = self._workspace_for(executable)
+        self._reset_output(self.cases[1])
+        launches = [executable.bind(addresses | workspace, self._stream) for addresses in self._rotation]
+        return GpuTimer(launches, self._stream, sample_seconds, self._flush_l2)
+
+    def _flush_l2(self) -> None:
+        vectors = self._flush_bytes // 16
+        self._launch(
+            "flush_l2", vectors, c_void_p(self._flush_memory), c_int64(vectors), c_void_p(self._findings)
+        )
+
+    def close(self) -> None:
+        driver.cuStreamSynchronize(self._stream)
+        self._memory.close()
+        self._kernels.close()
+        driver.cuStreamDestroy(self._stream)
+        for harness in self._shorter.values():
+            harness.close()

@@ -1,0 +1,32 @@
+"""Checks that come before any trial, so that a fault of the machine is not stored as a kernel's."""
+
+from metasched.compiler.nvrtc import include_folders, nvrtc_version
+from metasched.errors import InputError, TargetError, ToolchainError
+from metasched.hardware import device_memory_bytes, host_cpu, local_gpu
+from metasched.target import Target
+from metasched.version import check_tvm
+from metasched.workload import Workload
+
+
+def check_cuda_compiler() -> None:
+    nvrtc_version()
+    if not any((folder / "cuda_fp16.h").exists() for folder in include_folders()):
+        raise ToolchainError("CUDA's headers are missing; install the cuda extra: pip install '.[cuda]'")
+
+
+def check_toolchain(target: Target) -> None:
+    if target != (host_cpu() if target.kind == "cpu" else local_gpu(target.index)):
+        raise TargetError(f"{target} is not a device of this machine")
+    check_tvm()
+    if target.kind == "cuda":
+        check_cuda_compiler()
+
+
+def check_workload(workload: Workload, target: Target, memory_bytes: int | None = None) -> None:
+    """`memory_bytes` is for a device of another machine."""
+    available = memory_bytes or device_memory_bytes(target)
+    if (needed := workload.bytes_to_check(target.kind == "cuda")) > available:
+        raise InputError(
+            f"tuning {workload} takes {needed / 2**30:.1f} GiB for operands and references, "
+            f"and the device has {available / 2**30:.1f} GiB; use a smaller shape"
+        )

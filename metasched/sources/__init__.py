@@ -1,0 +1,1 @@
+"""From what users pass as `db=` to kernels that can be called."""
