@@ -12,7 +12,7 @@ from metasched.shape_files.json_lists import json_rows, json_values, looks_like_
 from metasched.shape_files.model_configs import config_rows, looks_like_config
 from metasched.shape_files.rows import RawRows, ShapeRow, make_row
 from metasched.shape_files.tables import table_rows
-from metasched.shape_files.text import at_most_max_rows, content_lines, read_text
+from metasched.shape_files.text import at_most_max_rows, read_text
 from metasched.shape_files.tunableop import looks_like_tunableop, tunableop_rows
 from metasched.workload import Matmul
 
@@ -57,8 +57,7 @@ def _raw_rows(text: str, tokens: Sequence[int], defaults: Mapping[str, Any]) -> 
         raise InputError("--tokens is for a model's config.json, and this is not one")
     if values is not None:
         return iter(at_most_max_rows(json_rows(values)))
-    lines = content_lines(text)
-    return tunableop_rows(lines) if looks_like_tunableop(lines) else table_rows(lines)
+    return iter(at_most_max_rows(tunableop_rows(text) if looks_like_tunableop(text) else table_rows(text)))
 
 
 def count_workloads(rows: Iterable[ShapeRow]) -> dict[Matmul, int]:

@@ -1,11 +1,12 @@
-"""A file's text and lines, however an editor or a spreadsheet saved it."""
+"""A file's text and records, however an editor or a spreadsheet saved it."""
 
 import codecs
+import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from metasched.errors import InputError
 
@@ -17,8 +18,13 @@ _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (cod
 _ERROR_CELL = rf'(?:[^\s{DELIMITERS}]*[!?]|N/?[ADV]|#+)[" ]*[{DELIMITERS}].*[0-9]'
 _COMMENT = re.compile(rf'[ \t"]*#(?!{_ERROR_CELL})')
 
-Line = tuple[int, str]  # its number and its text
 _Row = TypeVar("_Row")
+
+
+class Record(NamedTuple):
+    line: int  # where it starts
+    text: str
+    cells: list[str]
 
 
 def read_text(path: Path) -> str:
@@ -42,16 +48,6 @@ def read_text(path: Path) -> str:
     return re.sub(r"(?m)^```\w*$", "", text)  # the fences of text that was copied from Markdown
 
 
-def _all_lines(text: str) -> Iterator[Line]:
-    """A quoted cell may run over several lines."""
-    number = 1
-    for match in re.finditer(
-        rf'(?:(?<![^\n{DELIMITERS}])"(?:[^"]|"")*+"(?![^\n{DELIMITERS}])|[^\n])*+\n?', text
-    ):
-        yield number, match[0].replace("\n", " ").rstrip(" ")
-        number += match[0].count("\n")
-
-
 def at_most_max_rows(rows: Iterable[_Row]) -> list[_Row]:
     """Counting is quick, and checking each row's workload is not."""
     if len(found := list(islice(rows, MAX_ROWS + 1))) > MAX_ROWS:
@@ -59,12 +55,18 @@ def at_most_max_rows(rows: Iterable[_Row]) -> list[_Row]:
     return found
 
 
-def content_lines(text: str) -> list[Line]:
-    """Without blank rows and comments."""
-    if max(map(len, text.split("\n"))) > _LONGEST_LINE:
+def records(text: str, delimiter: str) -> Iterator[Record]:
+    """Without blank rows and comments. A quoted cell may run over several lines."""
+    lines, end = text.split("\n"), 0
+    if max(map(len, lines)) > _LONGEST_LINE:
         raise InputError(f"it has a line of over {_LONGEST_LINE:,} characters, and so is no table of shapes")
-    return [
-        (number, line)
-        for number, line in at_most_max_rows(_all_lines(text))
-        if line.strip(f' \xa0"\x1a{DELIMITERS}') and not _COMMENT.match(line)
-    ]
+    while (start := end) < len(lines):
+        rest = (lines[index] + "\n" for index in range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            cells, end = next(reader), start + reader.line_num
+        except csv.Error:  # a stray quote must not swallow the rows below it
+            cells, end = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True)), end + 1
+        whole = " ".join(lines[start:end]).rstrip(" ")
+        if whole.strip(f' \xa0"\x1a{DELIMITERS}') and not _COMMENT.match(whole):
+            yield Record(start + 1, whole, [cell.replace("\n", " ").strip() for cell in cells])

@@ -1,13 +1,14 @@
 """PyTorch's TunableOp files, tuned or untuned."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from typing import Any
 
 from metasched.errors import InputError
 from metasched.shape_files.rows import RawRows
-from metasched.shape_files.text import DELIMITERS, Line
+from metasched.shape_files.text import DELIMITERS, records
 from metasched.workload import dtype_of
 
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(\w+)_[NT]{2}")
@@ -18,18 +19,23 @@ _SIGNATURE = re.compile(
 )
 
 
-def _fields(line: str) -> list[str]:
-    return [field for cell in re.split(f"[{DELIMITERS}]", line) if (field := cell.strip(' "\xa0'))] or [""]
+def _entries(text: str) -> Iterator[tuple[int, list[str]]]:
+    # No field holds a delimiter, so it does not matter which one a spreadsheet put between them.
+    for row in records(re.sub(f"[{DELIMITERS}]", ",", text), ","):
+        yield row.line, [cell for cell in row.cells if cell] or [""]
 
 
-def looks_like_tunableop(lines: list[Line]) -> bool:
-    return any("TunableOp_" in (first := _fields(line)[0]) or first == "Validator" for _, line in lines[:50])
+def looks_like_tunableop(text: str) -> bool:
+    return any("TunableOp_" in first or first == "Validator" for _, (first, *_) in islice(_entries(text), 50))
 
 
-def tunableop_rows(lines: list[Line]) -> RawRows:
+def tunableop_rows(text: str) -> RawRows:
     # Above the first entry there may be a title.
-    for number, line in dropwhile(lambda each: not re.search(r"TunableOp_|[nt]{2}_\d", each[1]), lines):
-        if (fields := _fields(line))[0] != "Validator":
+    entries = dropwhile(
+        lambda each: not re.search(r"TunableOp_|[nt]{2}_\d", " ".join(each[1])), _entries(text)
+    )
+    for number, fields in entries:
+        if fields[0] != "Validator":
             yield f"line {number}", partial(_named_values, *[*fields, ""][:2])
 
 

@@ -223,3 +223,18 @@ def test_a_spreadsheets_error_is_no_comment(cell, header, read):
     assert read(f"{header}{comments}4,5,6\n".encode())[-1].workload.m == 4
     with pytest.raises(InputError, match="line 2: m "):
         read(f"{header}{cell},2,3\n4,5,6\n".encode())
+
+
+def test_a_row_is_named_by_its_first_line(read):
+    with pytest.raises(InputError, match="line 5: m must"):
+        read(b'm;n;k;note\n1;2;3;"a\n\n# b"\nx;2;3;"c\nd"\n')
+
+
+def test_a_stray_quote_loses_no_row(read):
+    rows = read(b'"Big" shapes\nm,n,k,note\n1,2,3,"open\n2,2,3,"shut" \n# see,"this\n3,2,3,5"\n')
+    assert [row.workload.m for row in rows] == [1, 2, 3]
+
+
+def test_only_rows_count_towards_the_limit(read, monkeypatch):
+    monkeypatch.setattr("metasched.shape_files.text.MAX_ROWS", 3)
+    assert len(read(b"Title\nm,n,k\n" + b"1,2,3\n\n" * 3 + b"# the end\n")) == 3
