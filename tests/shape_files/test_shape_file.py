@@ -231,7 +231,7 @@ def test_a_row_is_named_by_its_first_line(read):
 
 
 def test_a_stray_quote_loses_no_row(read):
-    rows = read(b'"Big" shapes\nm,n,k,note\n1,2,3,"open\n2,2,3,"shut" \n# see,"this\n3,2,3,5"\n')
+    rows = read(b'"Big" shapes\nm,n,k,note\n1,2,3,"open\n2,2,3,"shut" \n# see,"this\n3,2,3,x\n')
     assert [row.workload.m for row in rows] == [1, 2, 3]
 
 
