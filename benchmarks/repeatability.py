@@ -30,7 +30,7 @@ def race(records, repeats=1):
             if error := runner.enter(workload, key, source).error:
                 raise SystemExit(error)
         # The first stands for the heat, which leaves the chip warm.
-        _, *races = (runner.race(workload, keys, seconds, cold=False)[0] for _ in range(1 + repeats))
+        _, *races = (runner.race(workload, keys, seconds, final=False)[0] for _ in range(1 + repeats))
     *ours, vendor = (statistics.median(entries[key].seconds for entries in races) for key in keys)
     return ours, vendor
 

@@ -2,13 +2,14 @@
 
 import logging
 import random
+import re
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
@@ -16,13 +17,14 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 from metasched.database.engines import create_engine, take_turn, transaction_options
 from metasched.database.failures import RESTORE, DatabaseUnavailableError, explained
 from metasched.database.locations import database_url, split_secrets, sqlite_file, url_name
-from metasched.database.schema import REVISION, VERSION_TABLE, metadata
+from metasched.database.schema import OLD_REVISION, REVISION, VERSION_TABLE, VIEW_OF_OLD_REVISION, metadata
 from metasched.errors import DatabaseError, MetaschedError, NotADatabaseError, summary
 
 __all__ = ["PATIENCE_SECONDS", "Connections", "database_url", "sqlite_file", "url_name"]
 
 PATIENCE_SECONDS = 60.0
 _LONGEST_PAUSE_SECONDS = 2.0
+_NOT_ALLOWED = re.compile("read-?only|permission denied|must be owner")
 _MIGRATING = threading.Lock()
 
 T = TypeVar("T")
@@ -36,11 +38,13 @@ class Connections:
         self.name, self._patience = url_name(url), patience
         self._secrets = [secret for secret in (url.password, *split_secrets(url)[1].values()) if secret]
         self._engine = create_engine(url)
+        # A database in memory is one connection, which threads must take in turns.
+        self._turn = threading.RLock() if isinstance(self._engine.pool, sa.StaticPool) else nullcontext()
         try:
             with self._transaction(writes=False, verb="open") as connection:
                 found = self._revision(connection)
             if found != REVISION:
-                self._migrate(found)
+                self._upgrade(found)
         except DatabaseError as error:
             self.close()
             raise NotADatabaseError(str(error)) from None
@@ -58,6 +62,22 @@ class Connections:
         if tables if connection.dialect.name == "sqlite" else tables & metadata.tables.keys():
             raise DatabaseError(f"{self.name} is another program's database; choose another")
         return None
+
+    def _upgrade(self, found: str | None) -> None:
+        try:
+            self._migrate(found)
+        except DatabaseError as error:
+            if found != OLD_REVISION or not _NOT_ALLOWED.search(str(error)):
+                raise
+            # In PostgreSQL the name is bound before the view exists, and in SQLite when it is used.
+            view = VIEW_OF_OLD_REVISION.format(schema="main." * (self._engine.dialect.name == "sqlite"))
+
+            @sa.event.listens_for(self._engine, "connect")
+            def create_view(connection: Any, _: Any) -> None:
+                connection.execute(view)
+                connection.commit()
+
+            self._engine.dispose()
 
     def _migrate(self, found: str | None) -> None:
         # Alembic is slow to import, and most commands find the schema current.
@@ -96,7 +116,11 @@ class Connections:
     def _transaction(self, writes: bool, verb: str) -> Iterator[sa.Connection]:
         options = transaction_options(self._engine, writes)
         try:
-            with self._engine.connect() as connection, connection.execution_options(**options).begin():
+            with (
+                self._turn,
+                self._engine.connect() as connection,
+                connection.execution_options(**options).begin(),
+            ):
                 yield connection
         except IntegrityError:
             raise

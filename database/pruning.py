@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from metasched.database.connection import Connections
 from metasched.database.engines import take_turn
-from metasched.database.queries import PAGE, latest_race, latest_race_id
+from metasched.database.queries import BY_TIMING, PAGE, latest_race, latest_race_id
 from metasched.database.schema import race_entries, races, trials
 from metasched.database.tasks import Conditions, StoredTask, find_tasks
 from metasched.records import Status
@@ -37,7 +37,12 @@ def _ranked(connection: sa.Connection, task: StoredTask) -> list[int]:
     """The latest race's kernels in its order, other checked ones by time, the unverified, the failures."""
     race = latest_race(connection, task)
     entries = sorted(race.entries if race else (), key=lambda entry: entry.seconds)
-    order = trials.c.status != Status.OK.value, trials.c.verified.desc(), trials.c.seconds.nulls_last()
+    order = (
+        trials.c.status != Status.OK.value,
+        trials.c.verified.desc(),
+        BY_TIMING,
+        trials.c.seconds.nulls_last(),
+    )
     others = connection.scalars(sa.select(trials.c.id).where(task.owns(trials)).order_by(*order, trials.c.id))
     return list(
         dict.fromkeys([*(entry.trial_id for entry in entries if entry.trial_id is not None), *others])

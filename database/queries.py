@@ -30,6 +30,7 @@ from metasched.records import (
     Role,
     Status,
     Summary,
+    Timing,
     VendorCall,
 )
 from metasched.workload import Workload, workload_from_description
@@ -45,6 +46,14 @@ FAILED_UNCHECKED = trials.c.status.not_in([Status.OK.value, Status.WRONG_RESULT.
 FASTEST_FIRST = trials.c.seconds, trials.c.id
 # By time, because an import gives old races new ids.
 LATEST_FIRST = races.c.created_at.desc(), races.c.id.desc()
+
+
+# `Timing.of`, in SQL.
+TIMING = sa.case(
+    *((trials.c.method.contains(each.phrase), each.value) for each in Timing), else_=Timing.BACK_TO_BACK.value
+)
+# Times of unlike methods are never compared, so in one order each method's trials stay together.
+BY_TIMING = sa.case({each.value: place for place, each in enumerate(Timing)}, value=TIMING)
 
 
 def big(number: int) -> sa.ColumnElement[int]:
@@ -83,7 +92,7 @@ def records_of(_: sa.Connection, rows: Sequence[Any], tasks: list[StoredTask]) -
 def fastest_trials(
     connection: sa.Connection, task: StoredTask, count: int, which: sa.ColumnElement[bool] = USABLE
 ) -> list[Record]:
-    query = sa.select(trials).where(task.owns(trials), which).order_by(*FASTEST_FIRST).limit(count)
+    query = sa.select(trials).where(task.owns(trials), which).order_by(BY_TIMING, *FASTEST_FIRST).limit(count)
     return [record_of(row, task) for row in connection.execute(query)]
 
 
@@ -112,7 +121,11 @@ def count_trials(connection: sa.Connection, task: StoredTask) -> int:
 
 def entry_of(row: Any) -> RaceEntry:
     vendor = VendorCall(row.vendor_name, Role(row.role), row.vendor_options) if row.vendor_name else None
-    return RaceEntry(row.seconds, row.cold_seconds, row.relative_error, row.verified, row.trial_id, vendor)
+    by_m = {int(m): seconds for m, seconds in (row.seconds_by_m or {}).items()}
+    checks = row.relative_error, row.verified
+    return RaceEntry(
+        row.seconds, row.cold_seconds, *checks, row.trial_id, vendor, row.back_to_back_seconds, by_m
+    )
 
 
 # A kernel that has failed a check since its race is out of it.
@@ -140,14 +153,18 @@ def race_of(connection: sa.Connection, race_id: int) -> Race:
     return Race(entries, race.method, race.trials, race.versions)
 
 
-_FASTEST = first_of(trials, *FASTEST_FIRST, where=USABLE)
 _LATEST = first_of(races, *LATEST_FIRST)
+_ANY_WORKS = first_of(trials, *FASTEST_FIRST, where=USABLE)
+# No index has this order, so it is taken only where no race decides.
+_FASTEST = sa.case(
+    (_LATEST.is_(None), first_of(trials, BY_TIMING, *FASTEST_FIRST, where=USABLE)), else_=_ANY_WORKS
+)
 
 
 def best_records(connection: sa.Connection, where: Conditions, limit: int | None) -> list[Record]:
     """The lowest time ever seen is partly luck, so the latest race decides; the trials only before any."""
     columns = *DESCRIPTIONS, _FASTEST.label("fastest"), _LATEST.label("race")
-    found = connection.execute(pairs([*where, _FASTEST.is_not(None)], *columns).limit(limit)).all()
+    found = connection.execute(pairs([*where, _ANY_WORKS.is_not(None)], *columns).limit(limit)).all()
     return [
         record
         for start in range(0, len(found), PAGE)

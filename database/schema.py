@@ -17,7 +17,13 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0003"
+REVISION = "0004"
+# Makes a database of the revision before look current, to a reader who may not upgrade it.
+OLD_REVISION, VIEW_OF_OLD_REVISION = (
+    "0003",
+    "CREATE TEMPORARY VIEW race_entries AS SELECT *, CAST(NULL AS DOUBLE PRECISION) AS back_to_back_seconds, "
+    "CAST(NULL AS JSON) AS seconds_by_m FROM {schema}race_entries",
+)
 VERSION_TABLE = "metasched_version"
 
 # Named constraints, because a migration cannot alter nameless ones in SQLite.
@@ -107,6 +113,8 @@ race_entries = Table(
     Column("cold_seconds", Double),
     Column("relative_error", Double),
     Column("verified", Boolean, nullable=False),
+    Column("back_to_back_seconds", Double),
+    Column("seconds_by_m", JSON(none_as_null=True)),
     Index("ix_race_entries_race", "race_id"),
     Index("ix_race_entries_trial", "trial_id"),  # or deleting a trial reads the whole table
 )

@@ -187,9 +187,12 @@ class Database:
 
         return self._connections.read(read)
 
-    def fastest_trials(self, workload: Workload, target: Target, count: int) -> list[Record]:
-        """Among those that passed our checks."""
-        return self._about(workload, target, partial(queries.fastest_trials, count=count)) or []
+    def fastest_trials(
+        self, workload: Workload, target: Target, count: int, *, timing: str | None = None
+    ) -> list[Record]:
+        """Among those that passed our checks. Without `timing`, those timed in context come first."""
+        which = queries.USABLE if timing is None else queries.USABLE & queries.TIMING.in_([str(timing)])
+        return self._about(workload, target, partial(queries.fastest_trials, count=count, which=which)) or []
 
     def unverified_trials(self, workload: Workload, target: Target, count: int) -> list[Record]:
         """The fastest of those that were timed elsewhere, and wait for `confirm`."""

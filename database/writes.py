@@ -106,6 +106,8 @@ def insert_race(connection: sa.Connection, task: StoredTask, race: Race, moment:
             "cold_seconds": _finite(entry.cold_seconds),
             "relative_error": _finite(entry.relative_error),
             "verified": entry.verified,
+            "back_to_back_seconds": _finite(entry.back_to_back_seconds),
+            "seconds_by_m": {str(m): seconds for m, seconds in entry.seconds_by_m.items()} or None,
             **_vendor_columns(entry.vendor),
         }
         for entry in race.entries

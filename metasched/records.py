@@ -27,6 +27,26 @@ class Status(StrEnum):
     CRASH = "crash"  # the runner process died
 
 
+class Timing(StrEnum):
+    """What runs before each timed call. Times of two of these say nothing about each other."""
+
+    IN_CONTEXT = "in-context"  # somebody else's small kernel, as in a model
+    AMONG_PYTORCH = "among-pytorch"  # on the CPU: one of PyTorch's threaded operators
+    BACK_TO_BACK = "back-to-back"  # the same kernel
+
+    @property
+    def phrase(self) -> str:
+        """What names it in a stored `method`."""
+        return {"in-context": "in context", "among-pytorch": "among PyTorch's operators"}.get(
+            self, "back to back"
+        )
+
+    @classmethod
+    def of(cls, method: str | None) -> "Timing":
+        """Release 0.1 and MetaSchedule time back to back, in other words."""
+        return next((each for each in cls if each.phrase in (method or "")), cls.BACK_TO_BACK)
+
+
 @dataclass(frozen=True)
 class Measurement:
     """What the runner found. Only a kernel that passed its checks has a time."""
@@ -134,10 +154,16 @@ class RaceEntry:
     verified: bool  # passed the checks that every generated kernel must
     trial_id: int | None = None
     vendor: VendorCall | None = None
+    back_to_back_seconds: float | None = None
+    # Of a range: the times at smaller M. `seconds` is at the largest.
+    seconds_by_m: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     @property
     def role(self) -> Role:
         return self.vendor.role if self.vendor else Role.GENERATED
+
+    def seconds_at(self, m: int | None) -> float:
+        return self.seconds if m is None else self.seconds_by_m.get(m, self.seconds)
 
 
 @dataclass(frozen=True)
@@ -148,6 +174,15 @@ class Race:
     method: str
     trials: int  # how many were stored when it was run
     versions: Mapping[str, str]
+
+    @property
+    def timing(self) -> Timing:
+        return Timing.of(self.method)
+
+    @property
+    def points(self) -> list[int]:
+        """The values of M below the largest at which a range was timed."""
+        return sorted({m for entry in self.entries for m in entry.seconds_by_m})
 
     def fastest(self, *roles: Role) -> RaceEntry | None:
         running = [entry for entry in self.entries if entry.role in roles]

@@ -18,7 +18,13 @@ from metasched.database.queries import in_utc, records_of
 from metasched.database.schema import library_searches, race_entries, races, trials
 from metasched.database.tasks import TASKS_IN_MEMORY, StoredTask, workload_key
 from metasched.database.transfer.files import file_path, new_file
-from metasched.database.transfer.lines import ENTRY_FIELDS, RESULT_FIELDS, Fields, write_line
+from metasched.database.transfer.lines import (
+    ENTRY_FIELDS,
+    RESULT_FIELDS,
+    Fields,
+    without_empty_additions,
+    write_line,
+)
 from metasched.errors import InputError
 from metasched.records import Record
 from metasched.workload import Workload
@@ -93,7 +99,9 @@ def _entries_by_race(connection: sa.Connection, rows: Sequence[Any]) -> dict[int
     query = sa.select(race_entries, key.label("kernel_key")).order_by(race_entries.c.id)
     found = defaultdict(list)
     for entry in connection.execute(query.where(race_entries.c.race_id.in_([row.id for row in rows]))):
-        found[entry.race_id].append({name: getattr(entry, name) for name in ENTRY_FIELDS})
+        found[entry.race_id].append(
+            without_empty_additions({name: getattr(entry, name) for name in ENTRY_FIELDS})
+        )
     return found
 
 

@@ -13,7 +13,9 @@ from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.records import Role, Status, digest
 
-FORMAT = 1
+FORMAT = 2
+# Only a line that has one of these fields needs format 2. Where they are empty, they are left out.
+ADDED_IN_FORMAT_2 = ("back_to_back_seconds", "seconds_by_m")
 _LARGEST_INTEGER = 2**31 - 1
 
 Fields = dict[str, Any]
@@ -102,6 +104,12 @@ def _mapping(check: Check) -> Check:
     }
 
 
+def _times_by_m(name: str, value: Any) -> Any:
+    if not all(m.isascii() and m.isdecimal() and len(m) < 11 for m in _object(name, value)):
+        raise _wrong(name, "keyed by values of M", value)
+    return _mapping(_amount)(name, value)
+
+
 def _fields(checks: Mapping[str, Check], line: Mapping[str, Any], prefix: str = "") -> Fields:
     return {name: check(prefix + name, line.get(name)) for name, check in checks.items()}
 
@@ -121,7 +129,15 @@ _ENTRY = {
     "cold_seconds": _optional(_amount),
     "relative_error": _optional(_amount),
     "verified": _flag,
+    "back_to_back_seconds": _optional(_amount),
+    "seconds_by_m": _optional(_times_by_m),
 }
+
+
+def without_empty_additions(entry: Fields) -> Fields:
+    return {
+        name: value for name, value in entry.items() if value is not None or name not in ADDED_IN_FORMAT_2
+    }
 
 
 def _target(name: str, value: Any) -> Any:
@@ -131,7 +147,7 @@ def _target(name: str, value: Any) -> Any:
 
 
 def _entries(name: str, value: Any) -> list[Fields]:
-    entries = [_nested(_ENTRY)(name, each) for each in _array(name, value)]
+    entries = [without_empty_additions(_nested(_ENTRY)(name, each)) for each in _array(name, value)]
     for entry in entries:
         generated = entry["role"] == Role.GENERATED
         if (entry["kernel_key"] is not None, not entry["vendor_name"]) != (generated, generated):
@@ -176,7 +192,8 @@ def _checksum(kind: str, fields: Fields) -> str:
 
 
 def write_line(kind: str, fields: Fields) -> str:
-    line = {"format": FORMAT, "type": kind, **fields, "checksum": _checksum(kind, fields)}
+    newer = any(name in entry for entry in fields.get("entries", ()) for name in ADDED_IN_FORMAT_2)
+    line = {"format": FORMAT if newer else 1, "type": kind, **fields, "checksum": _checksum(kind, fields)}
     return json.dumps(line, separators=(",", ":")) + "\n"
 
 

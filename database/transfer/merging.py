@@ -12,7 +12,7 @@ from metasched.database.engines import insert_new, take_turn
 from metasched.database.queries import LATEST_FIRST, entry_of, latest_race, race_of, search_of
 from metasched.database.schema import race_entries, races, trials
 from metasched.database.tasks import StoredTask, store_task
-from metasched.database.transfer.lines import Fields, moment
+from metasched.database.transfer.lines import ADDED_IN_FORMAT_2, Fields, moment
 from metasched.records import Measurement, Race, Role, Status
 from metasched.target import Target
 from metasched.workload import Workload
@@ -68,7 +68,9 @@ def _reinstate_champion(connection: sa.Connection, task: StoredTask, restored: s
         return
     earlier = race_of(connection, race_id)
     champion, successor = earlier.fastest(Role.GENERATED), latest.fastest(Role.GENERATED)
-    if champion and champion.trial_id in restored and (not successor or champion.seconds < successor.seconds):
+    if not champion or champion.trial_id not in restored:
+        return
+    if not successor or (earlier.timing is latest.timing and champion.seconds < successor.seconds):
         writes.NewRace(task.workload, task.target, earlier)(connection)
 
 
@@ -147,7 +149,9 @@ def _merge_race(connection: sa.Connection, result: Result, merged: Merged) -> No
         )
         return
     entries = tuple(
-        entry_of(SimpleNamespace(**entry, trial_id=ids.get(entry["kernel_key"])))
+        entry_of(
+            SimpleNamespace(**dict.fromkeys(ADDED_IN_FORMAT_2) | entry, trial_id=ids.get(entry["kernel_key"]))
+        )
         for entry in fields["entries"]
     )
     writes.insert_race(

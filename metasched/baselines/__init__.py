@@ -1,5 +1,6 @@
-"""What our kernels are raced against: cuBLAS on a GPU, and NumPy on the CPU."""
+"""What our kernels are raced against: cuBLAS on a GPU, and NumPy or PyTorch on the CPU."""
 
+import sys
 from typing import Protocol
 
 from metasched.errors import DeviceError
@@ -18,6 +19,12 @@ class Baselines(Protocol):
     def default_calls(self, workload: Workload, target: Target) -> list[VendorCall]:
         """What a user gets without tuning. The fastest that works is the baseline."""
 
+    def pytorch_call(self, workload: Workload) -> VendorCall | None:
+        """On the CPU, the baseline of work that comes from tensors; None if PyTorch has no such operator."""
+
+    def may_serve(self, workload: Workload) -> bool:
+        """Whether a call that wins may run in place of our kernel, or is there only for comparison."""
+
     def searched_calls(self, workload: Workload, target: Target) -> list[VendorCall]:
         """The library's other algorithms, of which the fastest joins the race."""
 
@@ -33,8 +40,13 @@ def baselines_of(workload: Workload) -> Baselines:
     return found
 
 
-def library_version(target: Target) -> str | None:
-    """The vendor library's name and version; None if it is not installed."""
+def library_version(target: Target, like: str = "") -> str | None:
+    """The vendor library's name and version; None if it is not installed.
+
+    The CPU has two libraries, and a `like` that starts with PyTorch asks for that one.
+    """
+    if like.startswith("PyTorch"):
+        return _pytorch_version()
     if target.kind == "cpu":
         import numpy as np
 
@@ -44,4 +56,15 @@ def library_version(target: Target) -> str | None:
     try:
         return f"cuBLAS {cublas_version()}"
     except DeviceError:
+        return None
+
+
+def _pytorch_version() -> str | None:
+    if (torch := sys.modules.get("torch")) is not None:
+        return f"PyTorch {torch.__version__}".partition("+")[0]
+    from importlib import metadata
+
+    try:
+        return f"PyTorch {metadata.version('torch')}".partition("+")[0]
+    except metadata.PackageNotFoundError:
         return None

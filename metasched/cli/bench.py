@@ -36,7 +36,9 @@ def bench(
     threads: opt.Threads = None,
     seed: opt.Seed = 0,
     spaces: opt.Spaces = None,
-    retime: Annotated[bool, typer.Option("--retime", help="Race finished shapes again.")] = False,
+    timing: opt.Timing = None,
+    baseline: opt.Baseline = None,
+    retime: opt.Retime = False,
     db: opt.Db = None,
     json: opt.Json = False,
 ) -> None:
@@ -46,7 +48,15 @@ def bench(
     if unknown := [name for name in groups or () if name not in known]:
         raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")
     rows = [row for row in dict.fromkeys(rows) if not groups or row.group in groups]
-    budget = SearchOptions.checked(strategy, trials, seed, trials_per_iter=trials_per_iter, threads=threads)
+    budget = SearchOptions.checked(
+        strategy,
+        trials,
+        seed,
+        trials_per_iter=trials_per_iter,
+        threads=threads,
+        timing=timing,
+        baseline=baseline,
+    )
     device = resolve_target(target)
 
     from metasched.measure.preflight import check_workload
@@ -68,6 +78,8 @@ def bench(
                     threads=threads,
                     spaces=spaces or None,
                     progress=progress,
+                    timing=timing,
+                    baseline=baseline,
                     race_again=retime,
                 )
             figures.append(figures_of(result, row.group, roofline))
@@ -96,6 +108,7 @@ def _print_shapes(figures: "list[Figures]") -> None:
         "vs default": [ratio(each.vs_default) for each in figures],
         "vs best": [ratio(each.vs_library_best) for each in figures],
         "vs padded": [ratio(each.vs_padded) for each in figures],
+        "back to back": [ratio(each.back_to_back_vs_default) for each in figures],
         "cold us": [microseconds(each.cold_seconds) for each in figures],
         "cold vs default": [ratio(each.cold_vs_default) for each in figures],
     }
@@ -108,8 +121,8 @@ def _print_shapes(figures: "list[Figures]") -> None:
 def _print_means(figures: "list[Figures]") -> None:
     from metasched.tuning.benchmark import geometric_mean, grouped
 
-    header = ["geometric mean", "shapes", "vs default", "vs best", "cold vs default"]
-    ratios = ("vs_default", "vs_library_best", "cold_vs_default")
+    header = ["geometric mean", "shapes", "vs default", "vs best", "back to back", "cold vs default"]
+    ratios = ("vs_default", "vs_library_best", "back_to_back_vs_default", "cold_vs_default")
     rows = (
         [name, len(members), *(ratio(geometric_mean(getattr(each, r) for each in members)) for r in ratios)]
         for name, members in grouped(figures)

@@ -52,6 +52,12 @@ Timeout = Annotated[
 Threads = Annotated[int | None, _option("Sampling threads.", _SEARCH)]
 Seed = Annotated[int, _option("With replay-trace, the same seed gives the same candidates.", _SEARCH)]
 Spaces = Annotated[list[str] | None, _option("Search this space only; may be repeated.", _SEARCH, "--space")]
+Timing = Annotated[
+    str | None,
+    _option("in-context (the default): after another kernel, as in a model. Or back-to-back.", _SEARCH),
+]
+Baseline = Annotated[str | None, _option("On the CPU, the library to beat: numpy or pytorch.", _SEARCH)]
+Retime = Annotated[bool, _option("Race finished shapes again.", _SEARCH, "--retime")]
 
 _WHERE = "Other devices"
 AllGpus = Annotated[bool, _option("Measure on every local GPU of the target's model.", _WHERE, "--all-gpus")]

@@ -54,6 +54,8 @@ def _summary(result: "TuneResult") -> str:
         "converged": "; it had stopped improving",
     }
     stop = ending[result.stopped_by]
+    by_m = ", ".join(f"{ratio(gain)} at M = {m}" for m, gain in result.speedups_by_m.items())
+    versus += f"\n  {by_m}; the library runs where it is faster" * bool(by_m)
     return (
         f"{result.workload}: {duration(best.seconds)}, {number(best.tflops)} TFLOPS{versus}\n"
         f"  record {best.id}, {best.space}: {decisions_text(best.decisions)}\n"

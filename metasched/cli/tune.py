@@ -50,6 +50,9 @@ def tune(
     threads: opt.Threads = None,
     seed: opt.Seed = 0,
     spaces: opt.Spaces = None,
+    timing: opt.Timing = None,
+    baseline: opt.Baseline = None,
+    retime: opt.Retime = False,
     all_gpus: opt.AllGpus = False,
     ray: opt.Ray = None,
     server: opt.Server = None,
@@ -86,6 +89,9 @@ def tune(
         "trials_per_iter": trials_per_iter,
         "threads": threads,
         "spaces": spaces or None,
+        "timing": timing,
+        "baseline": baseline,
+        "race_again": retime or None,
     }
     budget = SearchOptions.checked(**settings)
     if server:

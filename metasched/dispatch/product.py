@@ -104,6 +104,13 @@ def _shortcut_for(
 ) -> Shortcut | None:
     views = {"a": product.a, "b": product.b, **({} if bias is None else {"bias": bias})}
     viewed = all(arrays.address(x) == arrays.address(view) for x, view in ((a, product.a), (b, product.b)))
-    if not viewed or product.workload.in_type.scaled or not kernel.takes_in_place(views):
+    if not viewed or product.workload.in_type.scaled:
         return None
-    return shortcut(kernel, product.workload, arrays, shape)
+    run = shortcut(kernel, product.workload, arrays, shape)
+    if run is None or kernel.takes_in_place(views):
+        return run
+    # The kernel may be one for an A without gaps between its rows.
+    dense = np.ascontiguousarray if isinstance(a, np.ndarray) else type(a).contiguous
+    if product.workload.transposed("a") or not kernel.takes_in_place(views | {"a": dense(product.a)}):
+        return None
+    return lambda a, b, bias: run(dense(a), b, bias)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from metasched.errors import summary
@@ -16,7 +16,8 @@ from metasched.hardware import resolve_target
 from metasched.records import Role
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import KernelSource, Tuned, announce_change, change_listeners
-from metasched.sources.loading import load_tuned, vendor_choice
+from metasched.sources.choosing import Part, parts_of
+from metasched.sources.loading import load_part
 from metasched.sources.opening import Db, open_source
 from metasched.workload import Matmul
 
@@ -33,7 +34,7 @@ class Choice:
     tuned: bool = False  # so the library, if chosen, won its race
 
 
-_MISS = Choice()
+_MISS, _LIBRARY = Choice(), Choice(tuned=True)
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -51,7 +52,8 @@ class _WeightShape:
     lock: threading.Lock = field(default_factory=threading.Lock)
     source: KernelSource | None = None  # None until it has been asked, and if it failed
     stored: dict[Matmul, Tuned] | None = None
-    choices: dict[Matmul, Choice] = field(default_factory=dict)  # for the stored workloads
+    parts: dict[Matmul, list[Part]] = field(default_factory=dict)  # of the stored workloads
+    choices: dict[tuple[Matmul, range | None], Choice] = field(default_factory=dict)  # for each of those
 
 
 class _Known:
@@ -126,11 +128,32 @@ def _stored_choice(workload: Matmul, device: str, db: Db) -> tuple[Choice, _Weig
     with shape.lock:
         if shape.stored is None:
             shape.source, shape.stored = _ask(db, device, workload)
-        if (stored := _narrowest(shape.stored, workload)) is None or shape.source is None:
+        stored = _narrowest(shape.stored, workload)
+        # Rows that lie apart, as in h[:, -1], can be copied for a kernel that takes them side by side.
+        if copied := stored is None and workload.lda is not None:
+            stored = _narrowest(shape.stored, replace(workload, lda=None, stride_a=None))
+        if stored is None or shape.source is None:
             return _MISS, shape
-        if stored not in shape.choices:
-            shape.choices[stored] = _load(shape.source, shape.stored[stored], device)
-        return shape.choices[stored], shape
+        if stored not in shape.parts:
+            own = _library_has(stored) and stored.epilogue in ((), ("bias",))
+            shape.parts[stored] = parts_of(shape.stored[stored], _target(device), own_library=own)
+        part = next(each for each in shape.parts[stored] if each.rows is None or workload.m in each.rows)
+        if copied and part.gain is not None and part.gain < _seconds_to_copy(workload, device):
+            return _LIBRARY, shape
+        if (stored, part.rows) not in shape.choices:
+            shape.choices[stored, part.rows] = _load(shape.source, part, stored, device)
+        return shape.choices[stored, part.rows], shape
+
+
+def _library_has(workload: Matmul) -> bool:
+    """For integers and fp8, our default call does more than NumPy's or PyTorch's."""
+    return workload.in_type.is_float and not workload.in_type.scaled
+
+
+def _seconds_to_copy(workload: Matmul, device: str) -> float:
+    """Roughly: a launch or a call, then A's bytes at half of a modest memory's rate."""
+    size = workload.batch * workload.m * workload.k * workload.in_type.size
+    return 3e-6 + size / (5e9 if device == "cpu" else 1e12)
 
 
 def _ask(db: Db, device: str, like: Matmul) -> tuple[KernelSource | None, dict[Any, Tuned]]:
@@ -155,21 +178,14 @@ def _narrowest(stored: dict[Matmul, Tuned], workload: Matmul) -> Matmul | None:
     return min(ranges, key=lambda each: each.m - (each.min_m or 0), default=None)
 
 
-def _load(source: KernelSource, tuned: Tuned, device: str) -> Choice:
-    best = tuned.best
+def _load(source: KernelSource, part: Part, workload: Matmul, device: str) -> Choice:
+    if part.call and part.call.role is Role.DEFAULT and _library_has(workload):
+        return _LIBRARY
+    key = workload, device, repr(part.call), part.record.space, *part.record.decisions.items()
     try:
-        call = vendor_choice(tuned, _target(device))
-        # For integers and fp8, our default call does more than NumPy's or PyTorch's.
-        dtype = best.workload.operands["a"].dtype
-        if call and call.role is Role.DEFAULT and dtype.is_float and not dtype.scaled:
-            return Choice(None, tuned=True)
-        key = best.workload, device, repr(call), best.space, *best.decisions.items()
-        kernel = _kernels.get(key) or remember(
-            _kernels, key, load_tuned(source, tuned, _target(device), call)
-        )
+        kernel = _kernels.get(key) or remember(_kernels, key, load_part(source, part, _target(device)))
     except Exception as error:
-        message = f"the kernel for {best.workload} cannot be used, so the library runs it: {summary(error)}"
-        _warn_once((best.workload, device), message)
+        _warn_once(key, f"the kernel for {workload} cannot be used, so the library runs it: {summary(error)}")
         return _MISS
     return Choice(kernel, tuned=True)
 

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from metasched.measure.cases import Case, Verdict
+from metasched.records import Timing
 from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import Workload, kind_part
 
 
 class Timer(Protocol):
+    method: str
+
     def sample(self) -> float:
-        """Seconds a call, over a run of back-to-back calls."""
+        """Seconds a call, over a run of calls."""
 
     def cold_sample(self) -> float | None:
         """Seconds for one call on cold caches, where the harness can tell."""
@@ -20,7 +23,6 @@ class Timer(Protocol):
 
 
 class Harness(Protocol):
-    method: str
     screen_seconds: float  # the length of a sample when screening
     race_seconds: float  # and in a race
 
@@ -34,8 +36,10 @@ class Harness(Protocol):
     def check_after_timing(self) -> Verdict:
         """Looks at what the last timed calls wrote."""
 
-    def timer(self, executable: Executable, sample_seconds: float) -> Timer:
-        """Times on the random case's values."""
+    def timer(
+        self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
+    ) -> Timer:
+        """Times on the random case's values; for a range, on their first `m` rows."""
 
     def close(self) -> None: ...
 

@@ -1,19 +1,22 @@
 """Contenders are checked and raced in one call of a runner, so that all their times come from one device."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from metasched.blame import after_retry, is_run_time_fault
 from metasched.durations import parse_seconds
+from metasched.integers import ceil_div
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Measurement, RaceEntry, Status, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.workload import Workload
+from metasched.workload.operand import ROWS
 
 Sources = Mapping[Hashable, Artifact | VendorCall]
 
 IN_FINAL = 3
+_MOST_POINTS = 12
 _HEAT_SHARE = {"cpu": 0.75, "cuda": 0.6}  # of a race's time
 
 
@@ -44,10 +47,26 @@ def hold_final(
     entered, failures = _enter(workload, {**kernels, **vendors}, runner)
     if not (generated := [key for key in entered if key in kernels]):
         return Standings(failures, [])
+    points = race_points(workload)
     if len(generated) > IN_FINAL:
-        kept = [entry.trial_id for entry in _heat(workload, generated, runner)[:IN_FINAL]] + [champion]
+        heat = _heat(workload, generated, runner, points[:1])
+        kept = [champion, *(entry.trial_id for entry in heat[:IN_FINAL])]
+        if points:  # other kernels may suit the start of a range
+            kept += [
+                entry.trial_id for entry in sorted(heat, key=lambda each: each.seconds_at(points[0]))[:2]
+            ]
         entered = [key for key in entered if key in kept or key in vendors]
-    return Standings(failures, *runner.race(workload, entered, race_seconds(runner.target.kind), cold=True))
+    return Standings(
+        failures, *runner.race(workload, entered, race_seconds(runner.target.kind), True, points)
+    )
+
+
+def race_points(workload: Workload) -> list[int]:
+    """Where a range is timed below its largest M: at its least, and at 2, 3, 4, 6, 8, 12 and so on."""
+    if (rows := workload.run_time_extents.get(ROWS)) is None:
+        return []
+    inside = sorted({m for bits in range(31) for m in (2 << bits, 3 << bits) if rows[0] < m < rows[-1]})
+    return [rows[0], *inside[:: ceil_div(len(inside) or 1, _MOST_POINTS)]]
 
 
 def _enter(
@@ -70,7 +89,9 @@ def _enter(
     return entered, failures
 
 
-def _heat(workload: Workload, keys: list[Hashable], runner: RunnerClient) -> list[RaceEntry]:
+def _heat(
+    workload: Workload, keys: list[Hashable], runner: RunnerClient, points: Sequence[int] = ()
+) -> list[RaceEntry]:
     kind = runner.target.kind
-    entries, _ = runner.race(workload, keys, _HEAT_SHARE[kind] * race_seconds(kind), cold=False)
+    entries, _ = runner.race(workload, keys, _HEAT_SHARE[kind] * race_seconds(kind), False, points)
     return sorted(entries, key=lambda entry: entry.seconds)

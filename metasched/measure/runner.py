@@ -3,18 +3,22 @@
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from metasched.baselines import baselines_of
 from metasched.blame import blames_machine
 from metasched.errors import BuildError, DeviceError, MachineError, MetaschedError, summary
+from metasched.measure.cpu_sharing import BUSY_MACHINE, CpuWatch
 from metasched.measure.harness import Harness, Timer, open_harness
-from metasched.records import Measurement, RaceEntry, Role, Status, VendorCall
+from metasched.records import Measurement, RaceEntry, Role, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import Executable, load_executable
 from metasched.target import Target
+from metasched.workers.imports import let_torch_in
 from metasched.workload import Workload
 
 _SCREEN_SAMPLES = 3
@@ -23,10 +27,13 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
 _VENDOR_ERROR = 0.02
 _CHECKER_FAILED = "the checker failed with "
 
+Sampler = Callable[[], float | None]
+
 
 @dataclass(frozen=True)
 class _Contender:
     timer: Timer
+    another_timer: Callable[..., Timer]  # takes the arguments of `Harness.timer` that follow the executable
     relative_error: float
     verified: bool
     vendor: VendorCall | None
@@ -38,10 +45,12 @@ class Runner:
         self._resources = ExitStack()
         self._contenders: dict[Hashable, _Contender] = {}
 
-    def prepare(self, workload: Workload) -> None:
+    def prepare(self, workload: Workload, timing: Timing = Timing.IN_CONTEXT) -> None:
+        if timing is Timing.AMONG_PYTORCH:
+            let_torch_in()
         self._contenders.clear()
         self._resources.close()
-        self._workload = workload
+        self._workload, self._timing = workload, timing
         self._harness = self._resources.enter_context(closing(open_harness(workload, self._target)))
 
     def screen(self, source: Artifact | VendorCall) -> Measurement:
@@ -56,7 +65,7 @@ class Runner:
             if fault := self._fault_after_timing(source):
                 return Measurement(Status.WRONG_RESULT, error=fault)
         return Measurement(
-            Status.OK, min(samples), method=f"screen: least of {len(samples)}; {self._harness.method}"
+            Status.OK, min(samples), method=f"screen: least of {len(samples)}; {admitted.timer.method}"
         )
 
     def enter(self, key: Hashable, source: Artifact | VendorCall) -> Measurement:
@@ -65,38 +74,58 @@ class Runner:
         if isinstance(admitted, Measurement):
             return admitted
         seconds = admitted.timer.sample()
+        if isinstance(source, Artifact) and self._target.kind == "cuda":
+            # Only back to back do a kernel's launches overlap.
+            with closing(admitted.another_timer(self._harness.screen_seconds, Timing.BACK_TO_BACK)) as timer:
+                timer.sample()
         if fault := self._fault_after_timing(source):
             return Measurement(Status.WRONG_RESULT, error=fault)
         self._contenders[key] = admitted
         return Measurement(Status.OK, seconds)
 
-    def race(self, keys: Sequence[Hashable], seconds: float, cold: bool) -> tuple[list[RaceEntry], str]:
-        """Clocks drift with heat and load, so contenders take turns, in a new order each round."""
-        order, shuffler = list(keys), random.Random(0)
-        samples: dict[Hashable, list[float]] = {key: [] for key in keys}
-        end, rounds = time.monotonic() + seconds, 0
-        while rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and time.monotonic() < end):
-            shuffler.shuffle(order)
-            for key in order:
-                samples[key].append(self._contenders[key].timer.sample())
-            rounds += 1
-        cold_samples: dict[Hashable, list[float]] = {key: [] for key in keys}
-        for _ in range(rounds * cold):
-            shuffler.shuffle(order)
-            for key in order:
-                cold_samples[key] += filter(None, [self._contenders[key].timer.cold_sample()])
+    def race(
+        self, keys: Sequence[Hashable], seconds: float, final: bool, points: Sequence[int] = ()
+    ) -> tuple[list[RaceEntry], str]:
+        """`points` are further values of a range's M. A `final` also times back to back and cold."""
+        contenders, short = {key: self._contenders[key] for key in keys}, self._harness.screen_seconds
+        with ExitStack() as resources:
+
+            def sampler(contender: _Contender, timing: Timing, m: int | None = None) -> Sampler:
+                return resources.enter_context(closing(contender.another_timer(short, timing, m))).sample
+
+            samplers: dict[Hashable, dict[Hashable, Sampler]] = {
+                key: {None: each.timer.sample} for key, each in contenders.items()
+            }
+            for key, each in contenders.items():
+                if not (each.vendor and each.vendor.role is Role.PADDED):
+                    samplers[key] |= {m: sampler(each, self._timing, m) for m in points}
+            watch = CpuWatch(self._target) if self._target.kind == "cpu" else None
+            times, rounds = _take_turns(samplers, seconds)
+            taken = watch and watch.taken_cores()
+            extras: dict[Hashable, dict[Hashable, float]] = {key: {} for key in keys}
+            if final:
+                extras, _ = _take_turns(
+                    {
+                        key: {"cold": each.timer.cold_sample, "alone": sampler(each, Timing.BACK_TO_BACK)}
+                        for key, each in contenders.items()
+                    },
+                    seconds / 8,
+                )
         entries = [
             RaceEntry(
-                seconds=statistics.median(samples[key]),
-                cold_seconds=statistics.median(cold_samples[key]) if cold_samples[key] else None,
-                relative_error=self._contenders[key].relative_error,
-                verified=self._contenders[key].verified,
+                seconds=times[key][None],
+                cold_seconds=extras[key].get("cold"),
+                relative_error=each.relative_error,
+                verified=each.verified,
                 trial_id=key if isinstance(key, int) else None,
-                vendor=self._contenders[key].vendor,
+                vendor=each.vendor,
+                back_to_back_seconds=extras[key].get("alone"),
+                seconds_by_m={m: times[key][m] for m in points if m in times[key]},
             )
-            for key in keys
+            for key, each in contenders.items()
         ]
-        return entries, f"race: median of {rounds} shuffled rounds; {self._harness.method}"
+        method = f"race: median of {rounds} shuffled rounds; {contenders[keys[0]].timer.method}"
+        return entries, method + (f"; {BUSY_MACHINE} {taken:.1f} CPUs" if taken else "")
 
     def _admit(
         self, source: Artifact | VendorCall, resources: ExitStack, sample_seconds: float
@@ -121,8 +150,8 @@ class Runner:
             return Measurement(Status.BUILD_ERROR, error=str(refusal))  # the library has no such product
         if fault and not (vendor and error < _VENDOR_ERROR):
             return Measurement(Status.WRONG_RESULT, error=fault)
-        timer = resources.enter_context(closing(harness.timer(executable, sample_seconds)))
-        return _Contender(timer, error, fault is None, vendor)
+        timer = resources.enter_context(closing(harness.timer(executable, sample_seconds, self._timing)))
+        return _Contender(timer, partial(harness.timer, executable), error, fault is None, vendor)
 
     def _load(self, source: Artifact | VendorCall, workload: Workload) -> Executable:
         try:
@@ -141,6 +170,25 @@ class Runner:
         with _blaming(MachineError, _CHECKER_FAILED):
             fault = self._harness.check_after_timing().fault
         return fault and f"after back-to-back calls: {fault}"
+
+
+def _take_turns(
+    samplers: Mapping[Hashable, Mapping[Hashable, Sampler]], seconds: float
+) -> tuple[dict[Hashable, dict[Hashable, float]], int]:
+    """Medians, and the rounds. Clocks drift with heat and load, so each round has a new order."""
+    order, shuffler = list(samplers), random.Random(0)
+    samples: dict[Hashable, dict[Hashable, list[float]]] = {key: defaultdict(list) for key in samplers}
+    end, rounds = time.monotonic() + seconds, 0
+    while rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and time.monotonic() < end):
+        shuffler.shuffle(order)
+        for key in order:
+            for name, sample in samplers[key].items():
+                if (found := sample()) is not None:
+                    samples[key][name].append(found)
+        rounds += 1
+    return {
+        key: {name: statistics.median(found) for name, found in own.items()} for key, own in samples.items()
+    }, rounds
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from metasched.baselines import library_version
 from metasched.blame import blames_machine, is_machine_fault
 from metasched.errors import MachineError, MetaschedError, TuningError
-from metasched.records import Measurement, RaceEntry, Status, VendorCall
+from metasched.records import Measurement, RaceEntry, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.workers.worker import Worker, WorkerDied, WorkerTimeout, again_if_killed
@@ -32,7 +32,8 @@ class RunnerClient:
     def __init__(self, target: Target, timeout: float | None = None) -> None:
         self.target, self._timeout = target, timeout
         self._worker = Worker("metasched.measure.runner:Runner", target, environment=_ENVIRONMENT)
-        self._prepared: Workload | None = None
+        self.timing = Timing.IN_CONTEXT  # of whatever is measured next
+        self._prepared: tuple[Workload, Timing] | None = None
         self._entered: dict[Hashable, Artifact | VendorCall] = {}
 
     def warm_up(self) -> None:
@@ -46,21 +47,21 @@ class RunnerClient:
 
     def library(self) -> str | None:
         """The vendor library on this runner's machine."""
-        return library_version(self.target)
+        return library_version(self.target, like="PyTorch" * (self.timing is Timing.AMONG_PYTORCH))
 
     def prepare(self, workload: Workload, afresh: bool = False) -> None:
         """Sets up operands and references, unless they are there. That drops the contenders entered."""
-        if afresh or workload != self._prepared or not self._worker.running:
+        if afresh or (workload, self.timing) != self._prepared or not self._worker.running:
             self._prepared, self._entered = None, {}
             try:
-                again_if_killed(lambda: self._worker.call("prepare", workload, timeout=None))
+                again_if_killed(lambda: self._worker.call("prepare", workload, self.timing, timeout=None))
             except MetaschedError as error:
                 self._worker.stop()
                 # Setting up a user's function runs that function, so the fault may be its own.
                 own = workload.carries_code and not _is_machines(error)
                 kind = TuningError if own else MachineError
                 raise kind(f"cannot set up {workload} on {self.target}: {error}") from error
-            self._prepared = workload
+            self._prepared = workload, self.timing
 
     @property
     def entered(self) -> list[Hashable]:
@@ -77,16 +78,21 @@ class RunnerClient:
         return measurement
 
     def race(
-        self, workload: Workload, keys: Sequence[Hashable], seconds: float, cold: bool
+        self,
+        workload: Workload,
+        keys: Sequence[Hashable],
+        seconds: float,
+        final: bool,
+        points: Sequence[int] = (),
     ) -> tuple[list[RaceEntry], str]:
-        timeout = seconds + 2 * len(keys) * self._trial_timeout(workload)
+        timeout = seconds + (3 + len(points)) * len(keys) * self._trial_timeout(workload)
         contenders = dict(self._entered)
 
         def attempt() -> Any:
             for key in [key for key in contenders if key not in self.entered]:
                 if error := self.enter(workload, key, contenders[key]).error:
                     raise MetaschedError(error)
-            return self._worker.follow_up("race", keys, seconds, cold, timeout=timeout)
+            return self._worker.follow_up("race", keys, seconds, final, points, timeout=timeout)
 
         try:
             entries, method = again_if_killed(attempt)

@@ -122,36 +122,46 @@ class Bundle:
         raise BundleError(f"{self.name} is a bundle, which takes no new kernels; tune with a database")
 
 
-def _describe(tuned: Tuned) -> Json:
-    best, race = tuned.best, tuned.race
-    return {
-        "workload": best.workload.describe(defaults=False),
-        "target": best.target.describe(),
-        "best": {name: value for name, value in best.to_json().items() if name in _RECORD_FIELDS},
-        "race": race and asdict(race),
-    }
-
-
 _PLAIN_FIELDS = ("id", "space", "decisions", "seconds", "method", "strategy", "versions", "provisional")
 _RECORD_FIELDS = (*_PLAIN_FIELDS, "baseline", "created_at")
 
 
+def _describe(tuned: Tuned) -> Json:
+    records = [each.to_json() for each in (tuned.best, *tuned.others.values())]
+    described = {
+        "workload": tuned.best.workload.describe(defaults=False),
+        "target": tuned.best.target.describe(),
+        "records": [{name: each[name] for name in _RECORD_FIELDS} for each in records],
+        "race": tuned.race and asdict(tuned.race),
+    }
+    as_it_is_read: Json = json.loads(
+        json.dumps(described)
+    )  # the checksum must not depend on the type of a key
+    return as_it_is_read
+
+
 def _tuned(entry: Json) -> Tuned:
-    best, race = entry["best"], entry["race"]
-    record = Record(
-        workload=workload_from_description(entry["workload"]),
-        target=Target.from_description(entry["target"]),
-        status=Status.OK,
-        error=None,
-        trace="",
-        created_at=datetime.fromisoformat(best["created_at"]),
-        baseline=best["baseline"] and Baseline(**best["baseline"]),
-        **{name: best[name] for name in _PLAIN_FIELDS},
+    workload, target = workload_from_description(entry["workload"]), Target.from_description(entry["target"])
+    best, *others = (
+        Record(
+            workload=workload,
+            target=target,
+            status=Status.OK,
+            error=None,
+            trace="",
+            created_at=datetime.fromisoformat(each["created_at"]),
+            baseline=each["baseline"] and Baseline(**each["baseline"]),
+            **{name: each[name] for name in _PLAIN_FIELDS},
+        )
+        for each in entry["records"]
     )
-    return Tuned(record, race and Race(**race | {"entries": tuple(map(_race_entry, race["entries"]))}))
+    if race := entry["race"]:
+        race = Race(**race | {"entries": tuple(map(_race_entry, race["entries"]))})
+    return Tuned(best, race, {each.id: each for each in others})
 
 
-def _race_entry(fields: Json) -> RaceEntry:
-    if call := fields["vendor"]:
-        fields = fields | {"vendor": VendorCall(call["name"], Role(call["role"]), call["options"])}
+def _race_entry(stored: Json) -> RaceEntry:
+    fields: Json = stored | {"seconds_by_m": {int(m): each for m, each in stored["seconds_by_m"].items()}}
+    if call := stored["vendor"]:
+        fields["vendor"] = VendorCall(call["name"], Role(call["role"]), call["options"])
     return RaceEntry(**fields)

@@ -1,8 +1,8 @@
 """Where tuned kernels come from, as dispatch and `load` see it."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from metasched.records import Race, Record
@@ -27,6 +27,7 @@ class Tuned:
 
     best: Record  # the fastest generated kernel
     race: Race | None
+    others: Mapping[int, Record] = field(default_factory=dict)  # by id: a range's other finalists
 
 
 class KernelSource(Protocol):

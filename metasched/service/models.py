@@ -63,6 +63,9 @@ class JobRequest(_Exact):
     strategy: str | None = None
     seed: int = 0
     trials_per_iter: int | None = None
+    timing: str | None = None
+    baseline: str | None = None
+    race_again: bool | None = None
     threads: int | None = None
     spaces: list[str] | None = Field(None, min_length=1, fail_fast=True)
 

@@ -13,6 +13,8 @@ from metasched.paths import is_bundle
 from metasched.records import Record
 from metasched.runtime.bundle import kernel_id, write_bundle
 from metasched.runtime.source import Tuned, runs_on
+from metasched.sources.choosing import parts_with
+from metasched.sources.database import tuned_of
 from metasched.sources.loading import generated_baseline
 from metasched.target import Target
 from metasched.whole_files import written_whole
@@ -43,7 +45,9 @@ def bundle(
     wanted = None if workloads is None else [as_workload(each) for each in workloads]
     targets = [target] if target is None or isinstance(target, str | Target) else list(target)
     entries = _buildable(_stored(db, wanted, targets, filters))
-    if missing := [each for each in wanted or () if each not in {entry.best.workload for entry in entries}]:
+    if missing := [
+        each for each in wanted or () if not any(entry.best.workload.is_part_of(each) for entry in entries)
+    ]:
         raise NotTunedError(f"no tuned kernel for {missing[0]}; run `metasched tune` first")
 
     records = [record for entry in entries for record in _needed(entry)]
@@ -76,11 +80,17 @@ def _stored(
     with opened(db) as database:
         for target in targets or [None]:
             found = database.best_records(None, target, **filters)
-            if not (found := [each for each in found if wanted is None or each.workload in wanted]):
+            if not (
+                found := [
+                    each
+                    for each in found
+                    if wanted is None or any(each.workload.is_part_of(one) for one in wanted)
+                ]
+            ):
                 where = "" if target is None else f" on {target}"
                 raise NotTunedError(f"nothing that is tuned{where} matches; see `metasched db best`")
             records |= {each.id: each for each in found}
-        return [Tuned(each, database.latest_race(each.workload, each.target)) for each in records.values()]
+        return [tuned_of(database, each) for each in records.values()]
 
 
 def _buildable(entries: list[Tuned]) -> list[Tuned]:
@@ -97,6 +107,6 @@ def _buildable(entries: list[Tuned]) -> list[Tuned]:
 
 def _needed(entry: Tuned) -> list[Record]:
     """The kernels that `load` may ask for."""
-    baseline = generated_baseline(entry.best)
-    won = entry.race and entry.race.winning_call(entry.race.versions.get("vendor", ""))
-    return [entry.best, baseline] if baseline and won else [entry.best]
+    won = entry.race and any(part.call for part in parts_with(entry, entry.race.versions.get("vendor", "")))
+    baseline = generated_baseline(entry.best) if won else None
+    return [entry.best, *entry.others.values(), *filter(None, [baseline])]

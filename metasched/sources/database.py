@@ -12,6 +12,12 @@ from metasched.workers.builder_pool import build_record
 from metasched.workload import Workload
 
 
+def tuned_of(database: Database, best: Record) -> Tuned:
+    race = database.latest_race(best.workload, best.target)
+    ids = [each.trial_id for each in race.entries if each.seconds_by_m] if race else []
+    return Tuned(best, race, {each: database.trial(each) for each in ids if each and each != best.id})
+
+
 class DatabaseSource:
     """It keeps no connection, so a program that uses it may fork, and the database may come and go."""
 
@@ -26,10 +32,7 @@ class DatabaseSource:
             return []
         with opened(self._db) as database:
             records = database.best_records(workload, "cpu" if device.kind == "cpu" else device, **filters)
-            return [
-                Tuned(best, database.latest_race(best.workload, best.target))
-                for best in nearest(records, device)
-            ]
+            return [tuned_of(database, best) for best in nearest(records, device)]
 
     def artifact(self, record: Record, spaces: Iterable[Any] = ()) -> Artifact:
         return build_record(record, spaces)

@@ -31,6 +31,8 @@ class Figures:
     vs_library_best: float | None
     vs_padded: float | None
     cold_vs_default: float | None
+    back_to_back_vs_default: float | None
+    timing: str
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"workload": self.workload.describe()}
@@ -45,7 +47,10 @@ def figures_of(result: TuneResult, group: str, roofline: Roofline | None) -> Fig
     def against(entry: RaceEntry | None) -> float | None:
         return entry.seconds / ours.seconds if entry else None
 
-    cold = [entry.cold_seconds for entry in race.entries if entry.role is Role.DEFAULT and entry.cold_seconds]
+    def against_default(time: str) -> float | None:
+        theirs = [getattr(entry, time) for entry in race.entries if entry.role is Role.DEFAULT]
+        return min(theirs) / own if (own := getattr(ours, time)) and theirs and all(theirs) else None
+
     rate = workload.bytes_moved / ours.seconds
     least = roofline.least_seconds(workload) if roofline else None
     return Figures(
@@ -65,7 +70,9 @@ def figures_of(result: TuneResult, group: str, roofline: Roofline | None) -> Fig
         vs_default=against(race.fastest(Role.DEFAULT)),
         vs_library_best=against(race.fastest(Role.DEFAULT, Role.SEARCHED)),
         vs_padded=against(race.fastest(Role.PADDED)),
-        cold_vs_default=min(cold) / ours.cold_seconds if cold and ours.cold_seconds else None,
+        cold_vs_default=against_default("cold_seconds"),
+        back_to_back_vs_default=against_default("back_to_back_seconds"),
+        timing=race.timing.value,
     )
 
 

@@ -8,10 +8,10 @@ from functools import partial
 from metasched.baselines import baselines_of
 from metasched.blame import disqualifies
 from metasched.errors import BuildError, MachineError
+from metasched.measure.cpu_sharing import BUSY_MACHINE
 from metasched.measure.race import IN_FINAL, Sources, Standings, hold_final, hold_heat, race_seconds
-from metasched.measure.runner_client import RunnerClient
 from metasched.measure.runner_pool import RunnerCall
-from metasched.records import LibrarySearch, Race, Record, Role, Status, VendorCall
+from metasched.records import LibrarySearch, Race, Record, Role, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.tuning.task import TuningTask
@@ -22,7 +22,7 @@ from metasched.version import tool_versions
 _IN_HEAT = {"cpu": 10, "cuda": 32}
 _CLOSE = {"cpu": 1.5, "cuda": 1.08}
 # A race's time beyond its rounds: seconds to set up, and calls of a kernel to check and rank the contenders.
-_OVERHEAD = {"cpu": (1.5, 150), "cuda": (1.0, 4000)}
+_OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.3, 2500)}
 
 log = logging.getLogger("metasched")
 
@@ -36,8 +36,8 @@ def expected_race_seconds(target: Target, kernel_seconds: float) -> float:
 def run_final(task: TuningTask) -> None:
     """Stores a race, unless no stored kernel works, or what `load` gives today could not take part."""
     workload, target, database = task.workload, task.target, task.database
-    library = task.runners.submit(RunnerClient.library).result()
-    vendors: Sources = {call.name: call for call in _vendor_calls(task, library)} if library else {}
+    library = task.library()
+    vendors: Sources = {call.name: call for call in vendor_calls(task, library)} if library else {}
     # A round is repeated only if its champion was disqualified, so the loop ends.
     while champion := database.best(workload, target):
         kernels, unbuilt = _finalists(task, champion)
@@ -47,6 +47,11 @@ def run_final(task: TuningTask) -> None:
             log.warning("%s: the stored result stands, because %s could not race", workload, absent)
             return
         if final.entries:
+            if BUSY_MACHINE in final.method:
+                log.warning(
+                    "%s: the machine was too busy to time it well (%s); tune it again with --retime",
+                    *(workload, final.method[final.method.index(BUSY_MACHINE) :]),
+                )
             trials = database.count_trials(workload, target)
             versions = {**tool_versions(), "vendor": library or ""}
             database.add_race(workload, target, Race(tuple(final.entries), final.method, trials, versions))
@@ -75,10 +80,14 @@ def _absent_leader(task: TuningTask, left_out: set[Hashable], library: str | Non
 def _finalists(task: TuningTask, champion: Record) -> tuple[Sources, set[Hashable]]:
     """Their kernels by trial, and the trials that do not build now."""
     workload, target, database = task.workload, task.target, task.database
-    fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind])
-    limit = _CLOSE[target.kind] * min((record.seconds or 0 for record in fastest), default=0)
-    close = [record for record in fastest if (record.seconds or 0) <= limit]
-    records = [*fastest[:IN_FINAL], *close, champion]
+    records = []
+    # Screening ranks a range at its largest M, and a slower kernel there may be the best at its least.
+    margin = _CLOSE["cpu" if workload.run_time_extents else target.kind]
+    for timing in Timing:  # only the heat can compare trials that were timed in different ways
+        fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind], timing=timing)
+        limit = margin * min((record.seconds or 0 for record in fastest), default=0)
+        records += [*fastest[:IN_FINAL], *(record for record in fastest if (record.seconds or 0) <= limit)]
+    records.append(champion)
     unique = {record.id: record for record in records}
     builds = {key: task.build(record.space, record.decisions) for key, record in unique.items()}
     artifacts: dict[Hashable, Artifact] = {}
@@ -93,7 +102,7 @@ def _finalists(task: TuningTask, champion: Record) -> tuple[Sources, set[Hashabl
 
 
 def _hold(task: TuningTask, race: RunnerCall[Standings]) -> Standings:
-    standings = task.runners.submit(race).result()
+    standings = task.on_runner(race).result()
     for key, failure in standings.failures.items():
         if isinstance(key, int) and disqualifies(failure):
             task.database.disqualify(key, failure)
@@ -104,10 +113,10 @@ def _hold(task: TuningTask, race: RunnerCall[Standings]) -> Standings:
     return standings
 
 
-def _vendor_calls(task: TuningTask, library: str) -> list[VendorCall]:
+def vendor_calls(task: TuningTask, library: str) -> list[VendorCall]:
     workload, target = task.workload, task.target
     baselines = baselines_of(workload)
-    calls = baselines.default_calls(workload, target)
+    calls = task.default_calls()
     if (algorithms := baselines.searched_calls(workload, target)) and (
         best := _library_search(task, algorithms, library).best
     ):

@@ -3,6 +3,7 @@
 import math
 
 from metasched.kinds.function.spaces import Recorded
+from metasched.records import Timing
 from metasched.spaces import SPACES
 from metasched.strategies import Observation
 from metasched.strategies.features import kernel_features
@@ -25,7 +26,9 @@ def history(task: TuningTask) -> list[Observation]:
             workload, task.target, limit=None if workload == task.workload else _TRIALS_OF_ANOTHER
         )
         # A time from elsewhere may be of another device or another method.
-        if (space := spaces.get(record.space)) and record.verdict != "unverified"
+        if (space := spaces.get(record.space))
+        and record.verdict != "unverified"
+        and (record.seconds is None or Timing.of(record.method) is task.timing)
     )
     return [each for each in observations if _understood(each, task.target)]
 

@@ -1,15 +1,17 @@
 """A search's budget and settings, checked before anything starts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from metasched.baselines import baselines_of, library_version
 from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.hardware import MAX_THREADS, usable_cpus
 from metasched.integers import whole_number
 from metasched.measure.race import race_seconds
+from metasched.records import Race, Timing
 from metasched.target import Target
 from metasched.workload import Workload, kind_part
 
@@ -31,6 +33,13 @@ def strategy_name(strategy: object) -> str:
     return name
 
 
+def _one_of(name: str, value: object, choices: Sequence[str]) -> str | None:
+    word = None if value is None else str(value).strip().lower().replace("_", "-")
+    if word is not None and word not in choices:
+        raise InputError(f"unknown {name} {value!r}; use {' or '.join(choices)}")
+    return word
+
+
 def evolution_wins(target: Target) -> bool:
     """Where it has a prior. Without one it finds no faster kernels, and takes longer."""
     return target.arch == "sm_90a"
@@ -49,6 +58,9 @@ class SearchOptions:
     trials_per_iter: int | None
     threads: int
     spaces: "list[Space] | None"
+    timing: str = Timing.IN_CONTEXT
+    baseline: str | None = None  # None keeps that of the stored race
+    race_again: bool = False
 
     @classmethod
     def checked(
@@ -61,6 +73,9 @@ class SearchOptions:
         trials_per_iter: int | None = None,
         threads: int | None = None,
         spaces: "Iterable[str | Space] | None" = None,
+        timing: str | None = None,
+        baseline: str | None = None,
+        race_again: bool | None = False,
     ) -> "SearchOptions":
         seconds, chosen = parse_seconds("time", time), None
         race_seconds("cpu")  # a bad value must not wait for the end of the search
@@ -80,6 +95,35 @@ class SearchOptions:
             trials_per_iter=trials_per_iter,
             threads=sampling_threads(threads),
             spaces=chosen,
+            timing=_one_of("timing", timing, (Timing.IN_CONTEXT, Timing.BACK_TO_BACK)) or Timing.IN_CONTEXT,
+            baseline=_one_of("baseline", baseline, ("numpy", "pytorch")),
+            race_again=bool(race_again),
+        )
+
+    def __post_init__(self) -> None:
+        if (self.baseline, self.timing) == ("pytorch", Timing.BACK_TO_BACK):
+            raise InputError("PyTorch is raced only in context; leave out timing or baseline")
+
+    def special_cases(self, workload: Workload) -> tuple[Workload, ...]:
+        """The spaces that a user names may have no kernel for them."""
+        return workload.special_cases if self.spaces is None else ()
+
+    def timing_for(self, workload: Workload, target: Target, stored: Callable[[], Race | None]) -> Timing:
+        """A GPU's library is the same with PyTorch and without."""
+        if self.timing == Timing.BACK_TO_BACK or self.baseline == "numpy" or target.kind != "cpu":
+            return Timing(self.timing)
+        kept = (
+            self.baseline is None and (race := stored()) is not None and race.timing is Timing.AMONG_PYTORCH
+        )
+        installed = (kept or self.baseline) and library_version(target, like="PyTorch")
+        if self.baseline and not installed:
+            raise InputError(
+                "baseline pytorch needs PyTorch; install the torch extra: pip install '.[torch]'"
+            )
+        return (
+            Timing.AMONG_PYTORCH
+            if installed and baselines_of(workload).pytorch_call(workload)
+            else Timing.IN_CONTEXT
         )
 
     @property

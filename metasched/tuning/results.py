@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from metasched.records import Baseline, Race, Record
+from metasched.records import Baseline, Race, Record, Role
 from metasched.target import Target
 from metasched.workload import Workload
+from metasched.workload.operand import ROWS
 
 Phase = Literal["sampling", "measuring", "racing"]
 StopReason = Literal["trials", "time", "exhausted", "converged"]
@@ -46,6 +47,20 @@ class TuneResult:
         return self.best.speedup
 
     @property
+    def speedups_by_m(self) -> dict[int, float]:
+        """Of a range, at each M that was raced: the fastest generated kernel there against the library."""
+        entries, points = (self.race.entries, self.race.points) if self.race else ((), [])
+        ours, theirs = (
+            [each for each in entries if each.role is role] for role in (Role.GENERATED, Role.DEFAULT)
+        )
+        if not (points and ours and theirs):
+            return {}
+        return {
+            m: min(each.seconds_at(m) for each in theirs) / min(each.seconds_at(m) for each in ours)
+            for m in (*points, self.workload.run_time_extents[ROWS][-1])
+        }
+
+    @property
     def exhausted(self) -> bool:
         """The spaces held fewer kernels than the budget."""
         return self.stopped_by == "exhausted"
@@ -62,6 +77,7 @@ class TuneResult:
             "best": self.best.to_json(),
             "baseline": self.baseline and self.baseline.to_json(),
             "speedup": self.speedup,
+            "speedups_by_m": self.speedups_by_m,
         }
 
 

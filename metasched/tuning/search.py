@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from metasched.baselines import baselines_of
 from metasched.records import Baseline, Measurement, Record, Status
 from metasched.runtime.artifact import Artifact
 from metasched.spaces.base import trace_to_json
@@ -27,7 +26,8 @@ class Search:
         workload, target, database = task.workload, task.target, task.database
         self._known = database.kernel_keys(workload, target)
         self._failures = sum(s.trials - s.by_status.get("ok", 0) for s in database.stats(workload, target))
-        self._best = next((record.seconds for record in database.fastest_trials(workload, target, 1)), None)
+        self._best = next((record.seconds for record in task.fastest_trials(1)), None)
+        self._one_works = bool(database.fastest_trials(workload, target, 1))
         self.baseline: Baseline | None = None
         self._baseline_timed = False
         self.new_trials = 0
@@ -36,8 +36,14 @@ class Search:
         counts = len(self._known), self._failures
         self._report(Progress(self._task.workload, phase, *counts, self._best, self.baseline, trial))
 
-    def run(self, strategy: SearchStrategy, trials: int, batch: int, deadline: float) -> StopReason:
-        """Slots can stay empty, so the strategy is asked again for what they left of the budget."""
+    def run(
+        self, strategy: SearchStrategy, trials: int, batch: int, deadline: float, warm: Callable[[], object]
+    ) -> StopReason:
+        """Slots can stay empty, so the strategy is asked again for what they left of the budget.
+
+        `warm` returns once the runner is free.
+        """
+        self._warm = warm
         self._deadline, slot, empty_slots = deadline, len(self._known), 0
         while (missing := trials - len(self._known)) > 0:
             strategy.pre_tuning(missing, batch, frozenset(self._known), slot)
@@ -65,7 +71,7 @@ class Search:
 
     def _out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline and (
-            self._best is not None or self.new_trials >= _LAST_CHANCES
+            self._best is not None or self._one_works or self.new_trials >= _LAST_CHANCES
         )
 
     def _measure(self, candidates: Sequence[Candidate], strategy: str) -> list[Measurement]:
@@ -79,6 +85,7 @@ class Search:
             builds = [task.build(candidate.space.name, candidate.decisions) for candidate in chosen]
             try:
                 if overlap:
+                    self._warm()
                     task.prepare()
                 else:
                     wait(builds)
@@ -141,7 +148,7 @@ class Search:
         """Once, for the progress display."""
         if not self._baseline_timed:
             self._baseline_timed, task = True, self._task
-            for call in baselines_of(task.workload).default_calls(task.workload, task.target):
+            for call in task.default_calls():
                 seconds = task.screen(call).result().seconds
                 if seconds and (self.baseline is None or seconds < self.baseline.seconds):
                     self.baseline = Baseline(call.name, seconds)

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING
 
+from metasched.baselines import baselines_of
 from metasched.database import Database
 from metasched.errors import BuildError, MachineError
-from metasched.measure.runner_pool import Runners
-from metasched.records import Decisions, Measurement, Status, VendorCall
+from metasched.measure.runner_client import RunnerClient
+from metasched.measure.runner_pool import RunnerCall, Runners, T
+from metasched.records import Decisions, Measurement, Record, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target
 from metasched.workers.builder_pool import Builders
@@ -17,6 +20,11 @@ from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
+
+
+def _timed_as(timing: Timing, call: RunnerCall[T], runner: RunnerClient) -> T:
+    runner.timing = timing
+    return call(runner)
 
 
 @dataclass(frozen=True)
@@ -27,16 +35,34 @@ class TuningTask:
     builders: Builders
     runners: Runners
     own_spaces: Mapping[str, "Space"]  # the user's, which builders cannot find by name
+    timing: Timing = Timing.IN_CONTEXT
+
+    def default_calls(self) -> list[VendorCall]:
+        baselines = baselines_of(self.workload)
+        if self.timing is Timing.AMONG_PYTORCH and (call := baselines.pytorch_call(self.workload)):
+            return [call]
+        return baselines.default_calls(self.workload, self.target)
+
+    def fastest_trials(self, count: int) -> list[Record]:
+        """Of those that were timed as this task times."""
+        return self.database.fastest_trials(self.workload, self.target, count, timing=self.timing)
+
+    def on_runner(self, call: RunnerCall[T]) -> Future[T]:
+        return self.runners.submit(partial(_timed_as, self.timing, call))
+
+    def library(self) -> str | None:
+        """The name and version of the library that it races."""
+        return self.on_runner(RunnerClient.library).result()
 
     def build(self, space: str, decisions: Decisions) -> Future[Artifact]:
         return self.builders.submit(self.workload, self.target, self.own_spaces.get(space, space), decisions)
 
     def prepare(self) -> None:
         """Sets up operands and references ahead of the first kernel."""
-        self.runners.submit(methodcaller("prepare", self.workload)).result()
+        self.on_runner(methodcaller("prepare", self.workload)).result()
 
     def screen(self, source: Artifact | VendorCall) -> Future[Measurement]:
-        return self.runners.submit(methodcaller("screen", self.workload, source))
+        return self.on_runner(methodcaller("screen", self.workload, source))
 
     def screen_built(self, build: Future[Artifact]) -> Future[Measurement]:
         """Waits for the build, whose failure is a measurement too."""

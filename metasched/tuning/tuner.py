@@ -75,8 +75,11 @@ class Tuner:
     def _job(self, workload: Workload, options: SearchOptions, progress: Report | None) -> Job:
         self.check(workload)
         pools = self._pools
+        timing = options.timing_for(
+            workload, self.target, lambda: self.database.latest_race(workload, self.target)
+        )
         task = TuningTask(
-            workload, pools.target, self.database, pools.builders, pools.runners, options.own_spaces
+            workload, pools.target, self.database, pools.builders, pools.runners, options.own_spaces, timing
         )
         return Job(task, options, progress or (lambda _: None))
 
@@ -92,10 +95,16 @@ class Tuner:
         **settings: Any,
     ) -> TuneResult:
         """See `metasched.tune`."""
-        start, options = monotonic(), SearchOptions.checked(strategy, trials, seed, **settings)
-        job = self._job(as_workload(workload), options, progress)
-        job.advance(options.trials, start + options.seconds)
-        return job.finish(race_again)
+        options = SearchOptions.checked(strategy, trials, seed, race_again=race_again, **settings)
+        workload = as_workload(workload)
+        end, whole = monotonic() + options.seconds, self._job(workload, options, progress)
+        cases = options.special_cases(workload)
+        for number, case in enumerate(cases):
+            job, now = self._job(case, options, progress), monotonic()
+            job.advance(options.trials, now + (end - now) / (1 + len(cases) - number))
+            job.finish()
+        whole.advance(options.trials, end)
+        return whole.finish()
 
     def tune_many(
         self,
@@ -111,9 +120,16 @@ class Tuner:
             workloads.items() if isinstance(workloads, Mapping) else zip(workloads, repeat(1))
         ):
             counts[as_workload(workload)] += whole_number("count", count)
-        jobs = {self._job(workload, options, progress): count for workload, count in counts.items()}
+        cases = {
+            case: count for workload, count in counts.items() for case in options.special_cases(workload)
+        }
+        jobs = {self._job(workload, options, progress): count for workload, count in (cases | counts).items()}
         outcomes = share_budget(jobs, options.trials, start + options.seconds)
-        ended = {job.task.workload: outcomes[job] for job in jobs if job in outcomes}
+        ended = {
+            job.task.workload: outcomes[job]
+            for job in jobs
+            if job in outcomes and job.task.workload in counts
+        }
         results = {workload: each for workload, each in ended.items() if isinstance(each, TuneResult)}
         failures = {workload: str(each) for workload, each in ended.items() if workload not in results}
         return ManyResults(dict(counts), results, failures, monotonic() - start)
@@ -141,6 +157,8 @@ def tune(
     - `trials_per_iter`, `threads`: candidates in a batch, and the threads that sample them.
     - `spaces`: names of built-in spaces, or `Space` objects; by default all that apply.
     - `progress`: called with a `Progress` after every trial.
+    - `timing`: `in-context`, after another kernel as in a model, or `back-to-back`.
+    - `baseline`: on the CPU, `numpy` or `pytorch`; by default that of the stored race, or else NumPy.
     - `race_again`: re-time the finalists even if nothing new was tried.
     """
     workload = as_workload(workload)

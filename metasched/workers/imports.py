@@ -26,6 +26,11 @@ def keep_torch_out() -> None:
     _hide("torch")
 
 
+def let_torch_in() -> None:
+    """For a runner that races PyTorch."""
+    _hidden.discard("torch")
+
+
 def keep_scikit_learn_out() -> None:
     """So does XGBoost with scikit-learn. Not for workers, where a user's own space may want it."""
     _hide("sklearn")

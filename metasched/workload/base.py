@@ -27,6 +27,15 @@ class Workload(ABC):
         """The workload of one call, which has these values for its run-time extents."""
         return self
 
+    def is_part_of(self, other: "Workload") -> bool:
+        """Whether `other` is this workload, or a range of M that holds it."""
+        return self == other
+
+    @property
+    def special_cases(self) -> tuple[Self, ...]:
+        """Workloads within this one that are tuned beside it, because other kernels suit them."""
+        return ()
+
     @property
     def repeatable(self) -> bool:
         """Whether a second call on the same operands leaves the same result."""

@@ -135,6 +135,16 @@ class Matmul(Workload):
     def with_extents(self, values: Mapping[str, int]) -> Self:
         return self.at(values[ROWS]) if self.min_m else self
 
+    @property
+    def special_cases(self) -> tuple[Self, ...]:
+        """One row needs no tile, and decoding spends most of its time there."""
+        return (self.at(1),) if self.min_m == 1 else ()
+
+    def is_part_of(self, other: Workload) -> bool:
+        return isinstance(other, Matmul) and all(
+            other.covers(self.at(m)) for m in (self.min_m or self.m, self.m)
+        )
+
     def covers(self, other: "Matmul") -> bool:
         """Whether a kernel for this workload computes `other`, which has one M."""
         return (self.min_m or self.m) <= other.m <= self.m and self.at(other.m) == other

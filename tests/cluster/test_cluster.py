@@ -129,7 +129,7 @@ import signal, sys, threading, metasched
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 address, marker = sys.argv[1:]
 with metasched.Tuner("2 threads", ":memory:", ray=address) as tuner:
-    tuner._site.runners.submit(lambda _: (open(marker, "w"), threading.Event().wait())).result()
+    tuner._pools.runners.submit(lambda _: (open(marker, "w"), threading.Event().wait())).result()
 """
 
 

@@ -3,9 +3,12 @@
 import gzip
 from contextlib import closing
 
+import alembic.command
+import alembic.config
 import numpy as np
 import pytest
-from folders import DATA
+import sqlalchemy as sa
+from folders import DATA, ROOT
 from oracle import assert_computes, kernel_of
 
 from metasched import Database, Kernel, Matmul, Status
@@ -68,3 +71,19 @@ def test_its_gpu_records_are_right(database, gpu):
     with closing(RunnerClient(gpu)) as runner:
         for record in database.best_records(target="cuda"):
             assert runner.screen(record.workload, rebuilt(record)).status is Status.OK
+
+
+def test_it_can_be_read_by_someone_who_may_not_upgrade_it(tmp_path):
+    paths = [tmp_path / name for name in ("read-only.db", "upgraded.db")]
+    paths[0].write_bytes(gzip.decompress((DATA / "release_0.1.db.gz").read_bytes()))
+    config = alembic.config.Config()
+    config.set_main_option("script_location", str(ROOT / "database/migrations"))
+    with sa.create_engine(f"sqlite:///{paths[0]}").begin() as config.attributes["connection"]:
+        alembic.command.upgrade(config, "0003")
+    paths[1].write_bytes(content := paths[0].read_bytes())
+    with Database(f"sqlite:///file:{paths[0]}?mode=ro&uri=true") as old, Database(paths[1]) as new:
+        records = new.best_records()
+        assert old.best_records() == records
+        races = [[each.latest_race(best.workload, best.target) for best in records] for each in (old, new)]
+    assert races[0] == races[1] and any(races[0])
+    assert paths[0].read_bytes() == content != paths[1].read_bytes()

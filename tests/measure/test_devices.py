@@ -126,7 +126,7 @@ def test_a_runner_killed_between_entry_and_race_costs_nothing(cpu):
         assert runner.enter(SMALL, "numpy", call).status is Status.OK
         (process,) = children_of(os.getpid()) - before
         os.kill(process, signal.SIGKILL)
-        (entry,), _ = runner.race(SMALL, ["numpy"], 0.01, cold=False)
+        (entry,), _ = runner.race(SMALL, ["numpy"], 0.01, final=False)
     assert entry.vendor == call
 
 

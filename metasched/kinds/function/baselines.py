@@ -16,6 +16,14 @@ def default_calls(workload: Function, target: Target) -> list[VendorCall]:
     return [VendorCall(SPACE, Role.DEFAULT)]
 
 
+def pytorch_call(workload: Function) -> None:
+    return None
+
+
+def may_serve(workload: Function) -> bool:
+    return True
+
+
 def searched_calls(workload: Function, target: Target) -> list[VendorCall]:
     return []
 

@@ -11,8 +11,9 @@ from metasched.kinds.function.guarded import Guarded
 from metasched.kinds.function.inputs import CASES, Inputs
 from metasched.kinds.function.reference import Expected, Reference, distance
 from metasched.measure.cases import Case, Verdict
-from metasched.measure.cpu_timer import CpuTimer
+from metasched.measure.cpu_timer import CpuTimer, spacer_for
 from metasched.measure.harness import Timer
+from metasched.records import Timing
 from metasched.runtime.artifact import GPU_ALIGNMENT
 from metasched.runtime.executable import Executable
 from metasched.target import Target
@@ -25,7 +26,6 @@ Operands = dict[str, Guarded]  # by slot
 class Device(Protocol):
     """Runs kernels on operands that the harness keeps on the host."""
 
-    method: str
     screen_seconds: float
     race_seconds: float
 
@@ -35,7 +35,7 @@ class Device(Protocol):
     def fetch(self, operands: Operands) -> None:
         """Brings them up to date with the calls made."""
 
-    def timer(self, call: Callable[[], object], sample_seconds: float) -> Timer: ...
+    def timer(self, call: Callable[[], object], sample_seconds: float, timing: Timing) -> Timer: ...
 
     def close(self) -> None: ...
 
@@ -44,7 +44,7 @@ class _Cpu:
     screen_seconds, race_seconds = CpuTimer.screen_seconds, CpuTimer.race_seconds
 
     def __init__(self, target: Target) -> None:
-        self.method = f"back-to-back calls on warm caches, {target.cores} threads"
+        self._target = target
 
     def bind(self, executable: Executable, operands: Operands) -> Callable[[], object]:
         return executable.bind({slot: each.address for slot, each in operands.items()})
@@ -52,8 +52,10 @@ class _Cpu:
     def fetch(self, operands: Operands) -> None:
         pass
 
-    def timer(self, call: Callable[[], object], sample_seconds: float) -> Timer:
-        return CpuTimer(call, sample_seconds, claim_cores=lambda: None)  # no BLAS competes for them
+    def timer(self, call: Callable[[], object], sample_seconds: float, timing: Timing) -> Timer:
+        method = f"calls {timing.phrase} on warm caches, {self._target.cores} threads"
+        # No BLAS competes for the cores, so there is none to wait for.
+        return CpuTimer([call], sample_seconds, lambda: None, spacer_for(timing, self._target), method)
 
     def close(self) -> None:
         pass
@@ -137,7 +139,6 @@ class FunctionHarness:
         self._require_something_to_check(workload)
         self._timed = self._fixtures[CASES[-1].name]
         self._device = _open_device(target)
-        self.method = self._device.method
         self.screen_seconds, self.race_seconds = self._device.screen_seconds, self._device.race_seconds
 
     def _require_something_to_check(self, workload: Function) -> None:
@@ -160,8 +161,10 @@ class FunctionHarness:
         self._device.fetch(self._timed.operands)
         return self._timed.judge()
 
-    def timer(self, executable: Executable, sample_seconds: float) -> Timer:
-        return self._device.timer(self._device.bind(executable, self._timed.reset()), sample_seconds)
+    def timer(
+        self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
+    ) -> Timer:
+        return self._device.timer(self._device.bind(executable, self._timed.reset()), sample_seconds, timing)
 
     def close(self) -> None:
         self._device.close()

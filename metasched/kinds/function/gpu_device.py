@@ -6,7 +6,8 @@ from cuda.bindings import driver
 
 from metasched.kinds.function.guarded import Guarded
 from metasched.measure.cases import POISON
-from metasched.measure.gpu_timer import GpuTimer
+from metasched.measure.gpu_timer import GpuClock, GpuTimer
+from metasched.records import Timing
 from metasched.runtime.artifact import WORKSPACE
 from metasched.runtime.cuda_driver import DeviceMemory, call, primary_context
 from metasched.runtime.executable import Executable
@@ -16,7 +17,6 @@ _FLUSH_IN_L2S = 4
 
 
 class Gpu:
-    method = "back-to-back launches in a CUDA graph, on one set of operands"
     screen_seconds, race_seconds = GpuTimer.screen_seconds, GpuTimer.race_seconds
 
     def __init__(self, target: Target) -> None:
@@ -28,6 +28,7 @@ class Gpu:
         self._workspace = self._workspace_bytes = 0
         self._flush_bytes = _FLUSH_IN_L2S * target.cache_bytes
         self._flush_memory = self._memory.allocate(self._flush_bytes)
+        self._clock = GpuClock(target, self._stream, self._flush_l2)
 
     def bind(self, executable: Executable, operands: Mapping[str, Guarded]) -> Callable[[], object]:
         for each in operands.values():
@@ -48,13 +49,14 @@ class Gpu:
         for each in operands.values():
             call(driver.cuMemcpyDtoH, each.memory.ctypes.data, self._copies[each], each.memory.size)
 
-    def timer(self, launch: Callable[[], object], sample_seconds: float) -> GpuTimer:
-        return GpuTimer([launch], self._stream, sample_seconds, self._flush_l2)
+    def timer(self, launch: Callable[[], object], sample_seconds: float, timing: Timing) -> GpuTimer:
+        return GpuTimer(self._clock, [launch], sample_seconds, timing)
 
     def _flush_l2(self) -> None:
         call(driver.cuMemsetD8Async, self._flush_memory, 0, self._flush_bytes, self._stream)
 
     def close(self) -> None:
         driver.cuStreamSynchronize(self._stream)
+        self._clock.close()
         self._memory.close()
         driver.cuStreamDestroy(self._stream)

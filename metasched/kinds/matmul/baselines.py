@@ -12,6 +12,7 @@ from metasched.workload import Matmul
 from metasched.workload.operand import ROWS
 
 LABEL, SPACE = "Vendor", None
+_PYTORCH = VendorCall("PyTorch", Role.DEFAULT)
 # NumPy multiplies integers without BLAS, at about 10**9 operations a second.
 _MOST_INTEGER_FLOPS = 2**30
 
@@ -27,6 +28,15 @@ def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
     if lt_epilogue(workload, fused=True)[1]:
         calls.append(VendorCall("cuBLASLt epilogue", Role.DEFAULT, {"algorithm": 0, "fused": True}))
     return calls
+
+
+def pytorch_call(workload: Matmul) -> VendorCall | None:
+    plain = workload.in_type.is_float and workload.out_dtype == workload.dtype and not workload.accumulate
+    return _PYTORCH if plain else None
+
+
+def may_serve(workload: Matmul) -> bool:
+    return True
 
 
 def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
@@ -55,6 +65,10 @@ def padded(workload: Matmul, target: Target) -> Matmul | None:
 def load(call: VendorCall, workload: Matmul, target: Target) -> Executable:
     if workload.min_m:
         return _AtEachM(call, workload, target)
+    if call == _PYTORCH:
+        from metasched.baselines.torch_matmul import TorchMatmul
+
+        return TorchMatmul(workload)
     if target.kind == "cpu":
         from metasched.baselines.numpy_matmul import NumpyMatmul
 

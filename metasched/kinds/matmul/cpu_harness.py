@@ -1,5 +1,6 @@
 """Checks and times kernels on the CPU."""
 
+import functools
 import time
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from metasched.baselines.numpy_matmul import array_at
+from metasched.integers import ceil_div
 from metasched.kinds.matmul.cases import (
     exact_case,
     first_fault,
@@ -17,14 +19,16 @@ from metasched.kinds.matmul.cases import (
 )
 from metasched.kinds.matmul.cpu_reference import draw_values, reference
 from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
-from metasched.measure.cpu_timer import CpuTimer
-from metasched.runtime.artifact import ROWS
+from metasched.measure.cpu_timer import CpuTimer, spacer_for
+from metasched.records import Timing
+from metasched.runtime.artifact import ROWS, TORCH_THREADS
 from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import Matmul, Operand
 
 _LINE_BYTES = 64
 _NUMPY_OFFSET = 16  # where NumPy's own large arrays start in a cache line
+_PAST_CACHES_BYTES, _MOST_COPIES = 96 << 20, 48  # some cores share an L3 of 32 MiB or so
 
 
 class _Guarded:
@@ -89,7 +93,7 @@ class CpuHarness:
     def __init__(self, workload: Matmul, target: Target) -> None:
         threadpool_limits(target.cores, user_api="blas")
         self.cases = exact_case(workload), random_case(workload, tensor_cores=False)
-        self.method = f"back-to-back calls on warm caches, {target.cores} threads"
+        self._target = target
         self._fixtures = {
             case.name: _Fixture(workload, case, least_aligned=case is self.cases[0]) for case in self.cases
         }
@@ -108,13 +112,38 @@ class CpuHarness:
     def check_after_timing(self) -> Verdict:
         return self._timed.judge()
 
-    def timer(self, executable: Executable, sample_seconds: float) -> CpuTimer:
+    @functools.cached_property
+    def _rotation(self) -> list[dict[str, _Guarded]]:
+        """Copies of B. A model reads each weight once in a pass, so it finds none of them in a cache."""
+        weights = {name: each for name, each in self._timed.workload.operands.items() if name == "b"}
+        count = min(
+            _MOST_COPIES, ceil_div(_PAST_CACHES_BYTES, sum(each.span_bytes for each in weights.values()))
+        )
+        copies = [
+            {name: _Guarded(each, _NUMPY_OFFSET) for name, each in weights.items()} for _ in range(count - 1)
+        ]
+        for copy in copies:
+            for name, guarded in copy.items():
+                guarded.array[...] = self._timed.operands[name].array
+        return [{}, *copies]
+
+    def timer(
+        self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
+    ) -> CpuTimer:
         self._timed.reset()
-        call = executable.bind(self._timed.addresses)
-        return CpuTimer(call, sample_seconds, lambda: self._hand_cores_to(type(executable)))
+        addresses = self._timed.addresses | {ROWS: m or self._timed.workload.m}
+        threads = TORCH_THREADS if timing is Timing.AMONG_PYTORCH else 0
+        calls = [
+            executable.bind(addresses | {name: each.address for name, each in copy.items()}, threads)
+            for copy in ([{}] if timing is Timing.BACK_TO_BACK else self._rotation)
+        ]
+        copies = f"{len(calls)} cop{'ies' if len(calls) > 1 else 'y'} of B"
+        method = f"calls {timing.phrase}, over {copies}, {self._target.cores} threads"
+        claim_cores = functools.partial(self._hand_cores_to, type(executable))
+        return CpuTimer(calls, sample_seconds, claim_cores, spacer_for(timing, self._target), method)
 
     def _hand_cores_to(self, user: type) -> None:
-        """TVM's and BLAS's threads spin after a call, and would take cores from the other's."""
+        """Our threads and BLAS's spin after a call, and would take cores from the other's."""
         if user is not self._last_user:
             for _ in range(100):
                 used = time.process_time()

@@ -18,7 +18,8 @@ from metasched.kinds.matmul.cases import (
     wrong_elements,
 )
 from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
-from metasched.measure.gpu_timer import GpuTimer
+from metasched.measure.gpu_timer import GpuClock, GpuTimer
+from metasched.records import Timing
 from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
 from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primary_context
 from metasched.runtime.executable import Executable
@@ -70,7 +71,7 @@ class GpuHarness:
         }
         self._expected = {case.name: self._reference(case) for case in self.cases}
         self._rotation = self._rotate(self._addresses[self.cases[1].name])
-        self.method = f"back-to-back launches in a CUDA graph, over {len(self._rotation)} sets of operands"
+        self._clock = GpuClock(target, self._stream, self._flush_l2)
         call(driver.cuStreamSynchronize, self._stream)
         self._shorter = {each.m: GpuHarness(each, target) for each in shorter_workloads(workload)}
 
@@ -168,11 +169,13 @@ class GpuHarness:
             return Verdict(wrong_elements(case, found.wrong, position, found.found, found.expected), error)
         return Verdict(stray_writes(found.strays) if found.strays else None, error)
 
-    def timer(self, executable: Executable, sample_seconds: float) -> GpuTimer:
-        workspace = self._workspace_for(executable)
+    def timer(
+        self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
+    ) -> GpuTimer:
+        workspace = self._workspace_for(executable) | {ROWS: m or self._workload.m}
         self._reset_output(self.cases[1])
         launches = [executable.bind(addresses | workspace, self._stream) for addresses in self._rotation]
-        return GpuTimer(launches, self._stream, sample_seconds, self._flush_l2)
+        return GpuTimer(self._clock, launches, sample_seconds, timing)
 
     def _flush_l2(self) -> None:
         vectors = self._flush_bytes // 16
@@ -182,6 +185,7 @@ class GpuHarness:
 
     def close(self) -> None:
         driver.cuStreamSynchronize(self._stream)
+        self._clock.close()
         self._memory.close()
         self._kernels.close()
         driver.cuStreamDestroy(self._stream)

@@ -1,0 +1,147 @@
+"""Do stored speed-ups show in a PyTorch program? Each call here follows one of PyTorch's own kernels.
+
+python benchmarks/in_context.py cuda|cpu DB [stored] [ranges]
+
+stored  every tuned workload of one M: its stored speed-up beside the one measured here
+ranges  every tuned range through `metasched.matmul`, at values of M that were raced and that were not
+"""
+
+import random
+import statistics
+import sys
+import time
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+import metasched
+from metasched import Database
+
+ROUNDS = {"cuda": 15, "cpu": 11}
+ROTATED_BYTES = 240 << 20
+
+
+def gpu_sampler(call, sets, other):
+    call(*sets[0])
+    graph, count = torch.cuda.CUDAGraph(), len(sets) * -(-16 // len(sets))
+    with torch.cuda.graph(graph):
+        for index in range(count):
+            other.add_(1)
+            call(*sets[index % len(sets)])
+
+    def sample():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay(), start.record(), graph.replay(), end.record(), end.synchronize()
+        return start.elapsed_time(end) / 1e3 / count
+
+    return sample
+
+
+def cpu_sampler(call, sets, other):
+    """The whole loop is timed, so a call that disturbs the next operator pays for it."""
+    call(*sets[0])
+
+    def sample():
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < 0.03:
+            other.add_(1)
+            call(*sets[count % len(sets)])
+            count += 1
+        return (time.perf_counter() - start) / count
+
+    return sample
+
+
+def race(calls, sets, device):
+    other = torch.zeros(4096 if device == "cuda" else 1 << 17, device=device)
+    sampler = gpu_sampler if device == "cuda" else cpu_sampler
+    samplers = [sampler(call, sets, other) for call in calls] + [sampler(tuple, [()] * 128, other)]
+    samples = [[] for _ in samplers]
+    for _ in range(ROUNDS[device]):
+        for place in random.sample(range(len(samplers)), len(samplers)):
+            samples[place].append(samplers[place]())
+    *times, spacer = map(statistics.median, samples)
+    return [each - spacer for each in times]
+
+
+def operand_sets(workload, device):
+    dtype, count = getattr(torch, workload.dtype), max(1, min(128, -(-ROTATED_BYTES // workload.bytes_moved)))
+    names = [name for name in workload.operands if name != "c"]
+    return [
+        [
+            torch.empty(workload.operands[name].shape, device=device, dtype=dtype).uniform_(-1, 1)
+            for name in names
+        ]
+        for _ in range(count)
+    ]
+
+
+def as_multiplied(workload, a, b):
+    return [x.mT if workload.transposed(name) else x for name, x in zip("ab", (a, b), strict=True)]
+
+
+def library_call(workload):
+    def call(a, b, bias=None):
+        a, b = as_multiplied(workload, a, b)
+        return a @ b if bias is None else F.linear(a, b.mT, bias)
+
+    def with_relu(a, b, bias):
+        a, b = as_multiplied(workload, a, b)
+        return torch._addmm_activation(bias, a, b) if a.is_cuda else F.linear(a, b.mT, bias).relu_()
+
+    return with_relu if "relu" in workload.epilogue else call
+
+
+def comparable(workload):
+    """Whether PyTorch has one call for it."""
+    plain = workload.in_type.is_float and workload.dtype == workload.out_dtype and not workload.precision
+    return (
+        plain
+        and workload.epilogue in ((), ("bias",), ("bias", "relu"))
+        and not getattr(workload, "invariant", False)
+    )
+
+
+def stored(records, device, db):
+    print("workload | stored | measured | measured over stored")
+    for record in (each for each in records if not each.workload.min_m):
+        workload = record.workload
+        kernel = metasched.load(workload, device, db, vendor=False)
+
+        def ours(a, b, *bias, kernel=kernel):
+            return kernel(a, b, **dict(zip(["bias"], bias, strict=False)))
+
+        theirs, own = race([library_call(workload), ours], operand_sets(workload, device), device)
+        print(f"{workload} | {record.speedup:.3f} | {theirs / own:.3f} | {theirs / own / record.speedup:.3f}")
+
+
+def ranges(records, device, db):
+    for workload in (each.workload for each in records if each.workload.min_m):
+        rows, gains = range(workload.min_m, workload.m + 1), {}
+        for m in sorted({rows[0], rows[1], rows[-1], *random.Random(0).sample(rows, min(len(rows), 6))}):
+            one = replace(workload, m=m, min_m=None)
+
+            def ours(a, b, bias=None, one=one):
+                return metasched.matmul(*as_multiplied(one, a, b), bias=bias, db=db)
+
+            theirs, own = race([library_call(one), ours], operand_sets(one, device), device)
+            gains[m] = theirs / own
+        print(
+            f"{workload} | least {min(gains.values()):.3f} |",
+            *(f"{m}: {each:.2f}" for m, each in gains.items()),
+        )
+
+
+if __name__ == "__main__":
+    parts = {"stored": stored, "ranges": ranges}
+    if len(sys.argv) < 4 or not set(sys.argv[3:]) <= parts.keys():
+        sys.exit(__doc__)
+    device, db = sys.argv[1:3]
+    with Database(db) as database:
+        found = [
+            each for each in database.best_records(target=device, kind="matmul") if comparable(each.workload)
+        ]
+    with torch.no_grad():
+        for name in sys.argv[3:]:
+            parts[name](found, device, db)
