@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from metasched.database import Database
     from metasched.dispatch import coverage, matmul, quiet, record, refresh
     from metasched.exporting import export
+    from metasched.quantization import PackedWeight, pack, quantize
     from metasched.runtime.kernel import Kernel
     from metasched.shape_files import read_shapes
     from metasched.sources.bundling import bundle
@@ -51,6 +52,7 @@ __all__ = [
     "Matmul",
     "MetaschedError",
     "NotTunedError",
+    "PackedWeight",
     "Progress",
     "Record",
     "ReplayTrace",
@@ -67,6 +69,8 @@ __all__ = [
     "export",
     "load",
     "matmul",
+    "pack",
+    "quantize",
     "quiet",
     "read_shapes",
     "record",
@@ -81,6 +85,7 @@ _LAZY = {
     "Database": "database",
     "Evolutionary": "strategies",
     "Kernel": "runtime.kernel",
+    "PackedWeight": "quantization",
     "Progress": "tuning.results",
     "ReplayTrace": "strategies",
     "TuneResult": "tuning.results",
@@ -90,6 +95,8 @@ _LAZY = {
     "export": "exporting",
     "load": "sources.loading",
     "matmul": "dispatch",
+    "pack": "quantization",
+    "quantize": "quantization",
     "quiet": "dispatch",
     "read_shapes": "shape_files",
     "record": "dispatch",

@@ -17,6 +17,7 @@ from metasched.baselines.cublas_enums import (
     DataType,
     LayoutAttribute,
     MatmulAttribute,
+    ScaleMode,
 )
 from metasched.errors import DeviceError
 from metasched.runtime.artifact import WORKSPACE
@@ -35,6 +36,10 @@ _POINTERS = {
     "bias": MatmulAttribute.BIAS_POINTER,
     "scale_b": MatmulAttribute.A_SCALE_POINTER,
     "scale_a": MatmulAttribute.B_SCALE_POINTER,
+}
+_SCALE_MODES: dict[str | None, tuple[ScaleMode, ScaleMode]] = {  # of our B, and of our A
+    "row": (ScaleMode.OUTER_VEC_32F, ScaleMode.OUTER_VEC_32F),
+    "block": (ScaleMode.BLK128X128_32F, ScaleMode.VEC128_32F),
 }
 
 
@@ -145,6 +150,8 @@ class LtMatmul(_Product):
             MatmulAttribute.TRANSB: self.transposes[1],
             MatmulAttribute.EPILOGUE: epilogue,
         }
+        if modes := _SCALE_MODES.get(workload.scaling):
+            settings[MatmulAttribute.A_SCALE_MODE], settings[MatmulAttribute.B_SCALE_MODE] = modes
         if "bias" in pointers:
             settings[MatmulAttribute.BIAS_DATA_TYPE] = DataType[workload.out_type.name]
         for attribute, value in settings.items():

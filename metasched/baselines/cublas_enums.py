@@ -38,6 +38,16 @@ class MatmulAttribute(IntEnum):
     A_SCALE_POINTER = 17
     B_SCALE_POINTER = 18
     BIAS_DATA_TYPE = 26
+    A_SCALE_MODE = 31
+    B_SCALE_MODE = 32
+
+
+class ScaleMode(IntEnum):
+    """cublasLtMatmulMatrixScale_t."""
+
+    OUTER_VEC_32F = 3
+    VEC128_32F = 4
+    BLK128X128_32F = 5
 
 
 class LayoutAttribute(IntEnum):

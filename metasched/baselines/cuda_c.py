@@ -82,6 +82,7 @@ def support_cubin(file: str, workload: Matmul, steps: Sequence[Step], arch: str,
     elements = {operand.name: _Code(f"operand[{index}]") for index, operand in enumerate(operands)}
     types = {
         "Input": workload.in_type,
+        "Weight": workload.accumulator if workload.weights else workload.in_type,  # decoded, if packed
         "Output": workload.out_type,
         "Accumulator": workload.accumulator,
         "Computed": workload.epilogue_type,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from metasched.workload import DType, Matmul, Operand
+from metasched.workload.quantized import SCALE_BLOCK
 
 # erfc(x) = t * p(t) * exp(-x * x) with t = 1 / (1 + 0.3275911 x), within 1.5e-7
 # (Abramowitz and Stegun, 7.1.26).
@@ -42,7 +43,14 @@ def array_at(address: int, operand: Operand) -> Any:
 
 
 def inputs_of(workload: Matmul, arrays: Mapping[str, Any]) -> list[Any]:
-    """A as [M,K] and B as [K,N], however they are stored."""
+    """A as [M,K] and B as [K,N], however they are stored. With block scales they are scaled copies."""
+    if workload.scaling == "block":
+        by_row = arrays["scale_a"], arrays["scale_b"].repeat(SCALE_BLOCK, axis=-2)[..., : workload.n, :]
+        a, b = (
+            arrays[name].astype(np.float32) * scales.repeat(SCALE_BLOCK, axis=-1)[..., : workload.k]
+            for name, scales in zip("ab", by_row, strict=True)
+        )
+        return [a, b.swapaxes(-1, -2)]
     return [arrays[name].swapaxes(-1, -2) if workload.transposed(name) else arrays[name] for name in "ab"]
 
 
@@ -71,11 +79,11 @@ class NumpyMatmul:
         workload = self._workload
         arrays = {name: array_at(addresses[name], operand) for name, operand in workload.operands.items()}
         (a, b), c, wide = inputs_of(workload, arrays), arrays["c"], workload.accumulator.numpy
-        if not workload.steps and a.dtype == wide == c.dtype:
+        if not workload.steps and workload.in_type.numpy == wide == c.dtype:
             return lambda: np.matmul(a, b, out=c)
 
         def run() -> None:
-            sums = np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
+            sums = np.matmul(*(each.astype(wide, copy=False) for each in inputs_of(workload, arrays)))
             with np.errstate(over="ignore"):
                 np.copyto(
                     c, finish_sums(workload, sums, arrays, workload.epilogue_type.numpy), casting="unsafe"

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from metasched.workload.formats import FORMATS as WEIGHT_FORMATS
+
 _WORKLOAD, _MEMORY, _SEARCH = "Workload", "Memory layout, in elements", "Search"
 
 
@@ -26,6 +28,12 @@ Epilogue = Annotated[
     str | None, _option("Steps to fuse, such as bias+gelu or scale(2,1)+silu+mul.", _WORKLOAD)
 ]
 Precision = Annotated[str | None, _option("tf32 lets tensor cores round float32 inputs.", _WORKLOAD)]
+Weights = Annotated[
+    str | None, _option(f"The format of a quantised B: {', '.join(WEIGHT_FORMATS)}.", _WORKLOAD)
+]
+Scaling = Annotated[
+    str | None, _option("For fp8: a scale for each tensor (the default), row or block.", _WORKLOAD)
+]
 Accumulate = Annotated[bool, _option("Add the result to C.", _WORKLOAD, "--accumulate")]
 Backward = Annotated[bool, _option("Also tune dA += dC @ B.T and dB += A.T @ dC.", _WORKLOAD, "--backward")]
 SeqLen = Annotated[int | None, _option("Use only this much of the full-size buffers.", _MEMORY)]

@@ -23,6 +23,8 @@ def sample(
     batch: opt.Batch = None,
     epilogue: opt.Epilogue = None,
     precision: opt.Precision = None,
+    weights: opt.Weights = None,
+    scaling: opt.Scaling = None,
     accumulate: opt.Accumulate = False,
     target: Annotated[
         str, typer.Option(help="auto, cpu, cuda, or an architecture such as cuda:sm_90a.")
@@ -38,7 +40,9 @@ def sample(
 ) -> None:
     """Print the candidates that a strategy would try, without running them."""
     given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "epilogue": epilogue}
-    workload = workload_from(shape, **given, precision=precision, accumulate=accumulate)
+    workload = workload_from(
+        shape, **given, precision=precision, weights=weights, scaling=scaling, accumulate=accumulate
+    )
     strategy, device = strategy_name(strategy or REPLAY_TRACE), resolve_target(target, allow_absent=True)
 
     import metasched

@@ -21,6 +21,8 @@ def shapes(
     batch: opt.Batch = None,
     epilogue: opt.Epilogue = None,
     precision: opt.Precision = None,
+    weights: opt.Weights = None,
+    scaling: opt.Scaling = None,
     json: opt.Json = False,
 ) -> None:
     """Show the workloads that a file holds, with duplicates merged. Options fill in what it does not say."""
@@ -35,6 +37,8 @@ def shapes(
         batch=batch,
         epilogue=epilogue,
         precision=precision,
+        weights=weights,
+        scaling=scaling,
     )
     counts = count_workloads(rows)
     if json:

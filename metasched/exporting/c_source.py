@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from metasched.exporting.entries import Entry
 from metasched.runtime.artifact import ROWS, WORKSPACE, TensorMap
+from metasched.workload.formats import PACKING_VERSION
 
 _PREAMBLE = """\
 // Kernels for {target}. Each returns 0, or -1 for a null or unaligned pointer or an M outside its range.
@@ -27,6 +28,7 @@ def header(entries: list[Entry]) -> str:
         for name, operand in entry.workload.operands.items():
             lines.append(
                 f"//   {name}: {operand.dtype.name}{list(operand.shape)}, strides {list(operand.steps)}"
+                + f"; {operand.packed} in packing version {PACKING_VERSION}" * bool(operand.packed)
             )
         if entry.on_gpu:
             lines.append(f"//   workspace: {entry.artifact.workspace_bytes} bytes of device memory")

@@ -6,6 +6,7 @@ from typing import Any
 from metasched.records import Record
 from metasched.runtime.artifact import GPU_ALIGNMENT, WORKSPACE, Artifact
 from metasched.workload import Workload
+from metasched.workload.formats import PACKING_VERSION
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Entry:
     def describe(self) -> dict[str, Any]:
         operands = {
             name: {"dtype": each.dtype.name, "shape": each.shape, "strides": each.steps}
+            | ({"format": each.packed.format.name, "packing_version": PACKING_VERSION} if each.packed else {})
             for name, each in self.workload.operands.items()
         }
         parameters = [

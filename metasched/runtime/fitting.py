@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from metasched.errors import InputError
+from metasched.quantization import PackedWeight
 from metasched.runtime.arrays import Arrays
 from metasched.runtime.artifact import GPU_ALIGNMENT
 from metasched.workload import Operand, OperandRole, Workload
@@ -49,7 +50,24 @@ def by_operand(
             f"this kernel takes {_keywords([each.name for each in keywords], 'no further operands')}, "
             f"and was given {_keywords(list(extra), 'none')}"
         )
-    return given | found
+    return {name: _as_array(workload.operands[name], value) for name, value in (given | found).items()}
+
+
+def _as_array(operand: Operand, value: Any) -> Any:
+    """A packed weight's words, or a vector of scales turned the way that the operand lies."""
+    if isinstance(value, PackedWeight):
+        if value.packing != operand.packed:
+            wanted = operand.packed or "a plain array"
+            raise InputError(f"{operand.label} is packed as {value.packing}, and this kernel takes {wanted}")
+        return value.data
+    if operand.packed and "int32" not in str(getattr(value, "dtype", "")):
+        raise InputError(f"{operand.label} must be {operand.packed} from metasched.pack or quantize")
+    if operand.role is OperandRole.SCALE and (shape := getattr(value, "shape", ())):
+        if operand.shape[1:] == (1,) and len(shape) == 1:
+            return value[:, None]
+        if operand.rank == 1 and tuple(shape[1:]) == (1,):
+            return value[:, 0]
+    return value
 
 
 def is_number(operand: Operand, value: Any) -> bool:

@@ -13,6 +13,7 @@ from metasched.workload.shape_text import parse_sizes
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
 _FLAGS = ("accumulate", "bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")
 COLUMNS = (*_NUMBERS, *_FLAGS, "shape", "dtype", "out_dtype", "layout", "epilogue", "precision", "group")
+COLUMNS += ("weights", "scaling")
 _ALIASES = {
     **dict.fromkeys(("b", "batch_size", "batch_count"), "batch"),
     **dict.fromkeys(("q_dtype_w", "in_dtype", "data_type"), "dtype"),

@@ -82,12 +82,13 @@ class Space(ABC):
 
     name: ClassVar[str]
     takes: ClassVar[type[Workload]] = Matmul  # the kind of workload that its methods are given
+    quantized: ClassVar[bool] = False  # it takes quantised workloads, and no others
     # For a decision added after a release: the value that gives the kernel of older records.
     defaults: ClassVar[Decisions] = {}
 
     def suits(self, workload: Workload) -> bool:
         """Whether the workload is of the kind that it takes."""
-        return isinstance(workload, self.takes)
+        return isinstance(workload, self.takes) and workload.quantized == self.quantized
 
     @abstractmethod
     def share(self, workload: Matmul, target: Target) -> float:

@@ -37,6 +37,11 @@ class Workload(ABC):
         return ()
 
     @property
+    def quantized(self) -> bool:
+        """Whether it has packed weights or arrays of scales, which only some spaces can read."""
+        return False
+
+    @property
     def repeatable(self) -> bool:
         """Whether a second call on the same operands leaves the same result."""
         return all(operand.role is not OperandRole.IN_PLACE for operand in self.operands.values())

@@ -39,6 +39,10 @@ def truncated(workload: Matmul, length: int, dimensions: str = "m") -> Matmul:
     if not names or not names <= set("mnk"):
         raise InputError(f"the dimensions to truncate are among m, n and k, as in mn; not {dimensions!r}")
     length = whole_number("the sequence length", length, most=min(getattr(workload, name) for name in names))
+    if workload.quantized:
+        if names != {"m"}:
+            raise InputError(f"{workload} is quantised, so N and K cannot be truncated")
+        return replace(workload, m=length)
     return replace(workload, **_lying_as(workload, "abc"), **dict.fromkeys(names, length))  # type: ignore[arg-type]
 
 
@@ -49,6 +53,8 @@ def backward(workload: Matmul) -> tuple[Matmul, Matmul]:
     """
     if not workload.in_type.is_float or workload.out_dtype != workload.dtype:
         raise InputError(f"gradients need one floating-point dtype for A, B and C, and {workload} has none")
+    if workload.quantized:
+        raise InputError(f"{workload} is quantised, and has no backward pass")
     if workload.min_m:
         raise InputError("a range of M has no backward pass, because dB sums over M; give one M")
     if any(workload.operands[name].overlaps_itself for name in "ab"):

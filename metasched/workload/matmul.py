@@ -13,6 +13,7 @@ from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
 from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
 from metasched.workload.operand import ROWS, Operand, OperandRole
+from metasched.workload.quantized import checked_quantization, quantized_operands
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 # Tile coordinates are 32-bit, and the last tile may reach past the edge.
@@ -28,6 +29,7 @@ class Matmul(Workload):
     `layout` has a letter for A, then B; `t` means stored transposed. `lda`, `ldb` and `ldc` are the
     elements between stored rows, and `stride_*` those between the matrices of a batch; None is dense.
     With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
+    `weights` names the format of a packed B, and `scaling` says what shares a scale in an fp8 product.
     Arguments are normalised, so that equal computations compare equal.
     """
 
@@ -51,6 +53,8 @@ class Matmul(Workload):
     stride_b: int | None = None
     stride_c: int | None = None
     min_m: int | None = None
+    weights: str | None = None
+    scaling: str | None = "tensor"
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -63,6 +67,8 @@ class Matmul(Workload):
         self._set("accumulate", bool(self.accumulate))
         self._set("epilogue", tuple(map(str, parse_steps(self.epilogue))))
         self._normalise_types()
+        for name, value in zip(("weights", "scaling"), checked_quantization(self), strict=True):
+            self._set(name, value)
         for name in "abc":
             self._normalise_strides(name)
         self._check_memory_layout()
@@ -193,7 +199,7 @@ class Matmul(Workload):
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         """All that happens between the sum and the store."""
-        scales = TENSOR_SCALES if self.in_type.scaled else ()
+        scales = TENSOR_SCALES if self.in_type.scaled and self.scaling != "block" else ()
         return (*scales, *parse_steps(self.epilogue), *([ACCUMULATE] if self.accumulate else []))
 
     @cached_property
@@ -216,6 +222,7 @@ class Matmul(Workload):
             found[name] = Operand(
                 name, dtype, self.batch, rows, columns, pitch, stride, rank, **details[name]
             )
+        found |= quantized_operands(self)
         forms: dict[str, dict[str, Any]] = {
             "scalar": {"dtype": DTYPES["float32"], "shape": (), "role": OperandRole.SCALE},
             "row": {"dtype": self.out_type, "shape": (self.n,)},
@@ -227,6 +234,14 @@ class Matmul(Workload):
                     step.operand, **forms[step.op.operand], passed_by="keyword"
                 )
         return found
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self._quantization())
+
+    def _quantization(self) -> dict[str, str]:
+        given = {"weights": self.weights, "scaling": self.scaling}
+        return {name: value for name, value in given.items() if value not in (None, "tensor")}
 
     @property
     def epilogue_operands(self) -> list[Operand]:
@@ -253,6 +268,7 @@ class Matmul(Workload):
         words = ["matmul", self.layout, self.product_type.short]
         if self.out_dtype != self.in_type.default_out_name:
             words += ["to", self.out_type.short]
+        words += [name[0] + value.replace(":", "") for name, value in self._quantization().items()]
         words += [f"b{self.batch}"] * (self.batch > 1) + [self.shape_text.replace("..", "to")]
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
         return "_".join(words + ["strided"] * bool(self._given_strides()))
@@ -271,6 +287,7 @@ class Matmul(Workload):
         stored = 2 * sum(operand.span_bytes for operand in self.operands.values())
         outputs = self.batch * self.m * self.n
         if on_gpu:
+            stored += 8 * self.n * self.k * bool(self.weights)  # decoded for the reference and the baseline
             return stored - self.operands["c"].span_bytes + 2 * outputs * self.epilogue_type.size
         inputs = self.batch * self.k * (self.m + self.n)
         return stored + outputs * (4 * self.out_type.size + 32) + 16 * inputs
@@ -283,6 +300,7 @@ class Matmul(Workload):
             abs(math.log2(getattr(self, name) / getattr(other, name))) for name in ("m", "n", "k", "batch")
         )
         unlike = 8 * (self.product_type.size != other.product_type.size) + (self.layout != other.layout)
+        unlike += 8 * (self._quantization() != other._quantization())
         return float(sizes + unlike + 0.5 * (self.epilogue != other.epilogue) + 0.1 * (self != other))
 
     def _given_strides(self) -> dict[str, int]:
@@ -295,7 +313,7 @@ class Matmul(Workload):
             words[1] += f"->{self.out_type.short}"
         words += [f"batch={self.batch}"] * (self.batch > 1) + ["+".join(self.epilogue)]
         words += ["accumulate"] * self.accumulate
-        words += [f"{name}={value}" for name, value in self._given_strides().items()]
+        words += [f"{name}={value}" for name, value in (self._quantization() | self._given_strides()).items()]
         return " ".join(filter(None, words))
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from metasched.integers import ceil_div
 from metasched.workload.dtypes import DType
+from metasched.workload.formats import Packing
 
 ROWS = "m"  # the run-time extent of a kernel for a range of M
 
@@ -15,7 +16,7 @@ class OperandRole(StrEnum):
     INPUT = "input"
     OUTPUT = "output"
     IN_PLACE = "in-place"  # an output whose earlier contents the kernel reads
-    SCALE = "scale"  # a factor of the result, which is 1 unless the caller gives it
+    SCALE = "scale"  # factors of the result. A single one is 1 unless the caller gives it
     INDEX = "index"  # integers that may say where to read or write
     SCALAR = "scalar"  # a number, which kernels take by address like any other operand
 
@@ -40,6 +41,7 @@ class Operand:
     run_time_rows: str | None = None  # the extent that gives its rows in each call; `rows` is the most
     transposed: bool = False
     partly_written: bool = False  # so a new output must be cleared first
+    packed: Packing | None = None  # the quantised weights that its words hold
 
     @classmethod
     def dense(cls, name: str, dtype: DType, shape: tuple[int, ...], **details: Any) -> Self:

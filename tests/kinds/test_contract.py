@@ -36,12 +36,19 @@ def matmul_example():
     return Example(Matmul(24, 32, 40, layout="nt", epilogue="bias"), [a, b], {"bias": bias}, a @ b.T + bias)
 
 
+def quantized_example():
+    a, codes, scales = small(5, 64).astype(np.float16), random.integers(0, 16, (24, 64)), small(24, 2)
+    workload = Matmul(5, 24, 64, dtype="f16", out_dtype="f32", layout="nt", weights="int4:g32")
+    expected = a @ ((codes - 8) * scales.repeat(32, axis=1)).T
+    return Example(workload, [a, metasched.pack("int4:g32", codes, scales)], {}, expected.astype(np.float32))
+
+
 def function_example():
     table, ids = small(50, 32), random.integers(0, 50, 20)
     return Example(as_workload(tir.embedding), [table, ids], {}, table[ids])
 
 
-EXAMPLES = {"matmul": matmul_example, "function": function_example}
+EXAMPLES = {"matmul": matmul_example, "quantized": quantized_example, "function": function_example}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -50,7 +57,7 @@ def tuner(request, tmp_path_factory):
         yield tuner
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[*KINDS, "quantized"])
 def example(request):
     return EXAMPLES[request.param]()
 
@@ -82,7 +89,7 @@ def test_describe(example, cpu):
     assert [each.shape for each in workload.operands.values() if each.written] == [example.expected.shape]
     assert sum(each.data_bytes for each in workload.operands.values()) >= workload.bytes_moved > 0
     assert all(
-        SPACES[each.name] is each and each.suits(workload)
+        SPACES[each.name] is each and each.suits(workload) == (each.quantized == workload.quantized)
         for each in kind_part(workload.kind, "spaces").SPACES
     )
     features = kind_part(workload.kind, "features")
@@ -125,6 +132,8 @@ def test_export_as_a_library(tuner, example, result, tmp_path):
         if each.passed_by == "out"
         else example.keywords.get(name)
         if each.passed_by == "keyword"
+        else next(inputs).data
+        if each.packed
         else next(inputs)
         for name, each in example.workload.operands.items()
     ]

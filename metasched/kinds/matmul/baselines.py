@@ -18,6 +18,9 @@ _MOST_INTEGER_FLOPS = 2**30
 
 
 def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
+    if workload.weights:
+        calls = default_calls(replace(workload, weights=None), target)
+        return [replace(call, name=f"{call.name} on decoded weights") for call in calls]
     if target.kind == "cpu":
         practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS
         return [VendorCall("NumPy", Role.DEFAULT)] if practical else []
@@ -32,16 +35,17 @@ def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
 
 def pytorch_call(workload: Matmul) -> VendorCall | None:
     plain = workload.in_type.is_float and workload.out_dtype == workload.dtype and not workload.accumulate
-    return _PYTORCH if plain else None
+    return _PYTORCH if plain and not workload.quantized else None
 
 
 def may_serve(workload: Matmul) -> bool:
-    return True
+    """On packed weights the library multiplies a decoded copy, which a user does not have."""
+    return not workload.weights
 
 
 def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
     """cuBLASLt's proposals, with its epilogue and without. They differ for each M, so a range has none."""
-    if target.kind == "cpu" or workload.min_m:
+    if target.kind == "cpu" or workload.min_m or workload.weights:
         return []
     return [
         VendorCall(
@@ -54,7 +58,7 @@ def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
 
 def padded(workload: Matmul, target: Target) -> Matmul | None:
     """cuBLAS is fast only where every row is a multiple of 16 bytes."""
-    if target.kind == "cpu" or not workload.is_ragged:
+    if target.kind == "cpu" or not workload.is_ragged or workload.quantized:
         return None
     multiple = 16 // min(workload.in_type.size, workload.out_type.size)
     m, n, k = (round_up(extent, multiple) for extent in (workload.m, workload.n, workload.k))
@@ -63,6 +67,12 @@ def padded(workload: Matmul, target: Target) -> Matmul | None:
 
 
 def load(call: VendorCall, workload: Matmul, target: Target) -> Executable:
+    if workload.weights:
+        from metasched.baselines.decoded import CublasOnDecoded, NumpyOnDecoded
+
+        if target.kind == "cpu":
+            return NumpyOnDecoded(call.name, workload)
+        return CublasOnDecoded(workload, lambda plain: load(call, plain, target))
     if workload.min_m:
         return _AtEachM(call, workload, target)
     if call == _PYTORCH:

@@ -13,7 +13,7 @@ import numpy as np
 
 from metasched.baselines.numpy_matmul import NumpyMath
 from metasched.measure.cases import Case, Draw, Verdict
-from metasched.workload import Matmul, Operand, Step
+from metasched.workload import Matmul, Operand, OperandRole, Step
 
 _DEVIATIONS = 6  # that a sum of random terms stays within
 
@@ -29,6 +29,10 @@ def stray_writes(count: int) -> str:
     return f"wrote {count} byte{'s' * (count > 1)} outside C"
 
 
+def _signed(operand: Operand) -> bool:
+    return operand.dtype.signed and operand.role is not OperandRole.SCALE
+
+
 def exact_case(workload: Matmul) -> Case:
     # Sums stay where the output holds every integer, with room left for the epilogue's operands.
     room = 2 ** min(workload.out_type.digits, workload.product_type.digits + 8, 12) / 2
@@ -39,17 +43,18 @@ def exact_case(workload: Matmul) -> Case:
     limit = max(1, min(4, int(budget**0.25 if signed else budget**0.5)))
     inputs = Draw(limit, True, signed, min(1.0, math.sqrt(budget)))
     draws = {
-        name: inputs if name in ("a", "b") else Draw(2, True, operand.dtype.signed and operand.rank > 0)
+        name: inputs if name in ("a", "b") else Draw(2, True, _signed(operand))
         for name, operand in workload.operands.items()
     }
-    return Case("small-integer", 1, draws, _after_epilogue(workload, draws, 0.0, 2 * room))
+    largest = 2 * room * (4 if workload.scaling == "block" else 1)  # both factors have scales up to 2
+    return Case("small-integer", 1, draws, _after_epilogue(workload, draws, 0.0, largest))
 
 
 def random_case(workload: Matmul, tensor_cores: bool) -> Case:
     def draw(operand: Operand) -> Draw:
         dtype = operand.dtype
         if dtype.is_float:
-            return Draw(1.0, False, operand.rank > 0)
+            return Draw(1.0, False, _signed(operand))
         # Integer outputs wrap, so any value is fair; sums that become floats must not have wrapped.
         return Draw(127 if workload.out_type.is_float else 2**dtype.digits - 1, True, dtype.signed)
 

@@ -43,8 +43,13 @@ template <class T> __device__ void add_product(T& total, T& lost, T a, T b) {
   }
 }
 
+// Block scales lie as [rows / height, K / 128]. A product that has none passes an empty view.
+__device__ Sum scaled(Sum x, const View& scales, int height, int64 row, int64 r) {
+  return scales.data ? Sum(x * scales.at<float>(0, row / height, r / 128)) : x;
+}
+
 // A block of 256 threads takes 64 x 64 outputs at a time. `a` is [M,K] and `b` is [K,N].
-extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, Operands operands, Computed* expected) {
+extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, View scale_a, View scale_b, Operands operands, Computed* expected) {
   constexpr int SIDE = 64, DEPTH = 16;
   __shared__ Sum left[DEPTH][SIDE + 1], right[DEPTH][SIDE + 1];
   const int64 m = a.rows, n = b.columns, k = a.columns, down = (m + SIDE - 1) / SIDE, across = (n + SIDE - 1) / SIDE;
@@ -56,8 +61,8 @@ extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, Oper
       __syncthreads();
       for (int place = y; place < SIDE; place += 16) {
         const int64 r = first + x, i = top + place, j = start + place;
-        left[x][place] = r < k && i < m ? widen<Sum>(a.at<Input>(batch, i, r)) : 0;
-        right[x][place] = r < k && j < n ? widen<Sum>(b.at<Input>(batch, r, j)) : 0;
+        left[x][place] = r < k && i < m ? scaled(widen<Sum>(a.at<Input>(batch, i, r)), scale_a, 1, i, r) : 0;
+        right[x][place] = r < k && j < n ? scaled(widen<Sum>(b.at<Weight>(batch, r, j)), scale_b, 128, j, r) : 0;
       }
       __syncthreads();
 #pragma unroll 1

@@ -18,6 +18,7 @@ from metasched.kinds.matmul.cases import (
     wrong_elements,
 )
 from metasched.kinds.matmul.cpu_reference import draw_values, reference
+from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
 from metasched.measure.cpu_timer import CpuTimer, spacer_for
 from metasched.records import Timing
@@ -53,15 +54,19 @@ class _Fixture:
             name: _Guarded(operand, operand.dtype.size if least_aligned else _NUMPY_OFFSET)
             for name, operand in workload.operands.items()
         }
+        values = {name: guarded.array for name, guarded in self.operands.items()}
         for name, guarded in self.operands.items():
-            if name != "c" or workload.accumulate:
+            if packing := workload.operands[name].packed:
+                guarded.array[...] = (weights := drawn_weights(packing, case)).words
+                values[name] = weights.values[None]
+            elif name != "c" or workload.accumulate:
                 guarded.array[...] = draw_values(random, case.draws[name], guarded.array.shape)
         self.c = self.operands["c"]
         self.initial = self.c.memory.copy() if workload.accumulate else POISON
         self.addresses = {name: guarded.address for name, guarded in self.operands.items()} | {
             ROWS: workload.m
         }
-        self.expected = reference(workload, {name: guarded.array for name, guarded in self.operands.items()})
+        self.expected = reference(workload, values)
         out, margin = workload.out_type, case.tolerance or 0
         with np.errstate(over="ignore"):
             self.low, self.high = ((self.expected + sign * margin).astype(out.numpy) for sign in (-1, 1))

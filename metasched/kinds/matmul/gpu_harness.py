@@ -17,6 +17,7 @@ from metasched.kinds.matmul.cases import (
     stray_writes,
     wrong_elements,
 )
+from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
 from metasched.measure.gpu_timer import GpuClock, GpuTimer
 from metasched.records import Timing
@@ -24,7 +25,7 @@ from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
 from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primary_context
 from metasched.runtime.executable import Executable
 from metasched.target import Target
-from metasched.workload import Matmul, Operand
+from metasched.workload import DTYPES, Matmul, Operand, OperandRole
 
 _THREADS = 256
 # Eviction hints can keep part of a rotation in L2, so it is several times as large.
@@ -86,10 +87,18 @@ class GpuHarness:
 
     def _fill(self, case: Case, name: str, address: int) -> None:
         operand, draw = self._workload.operands[name], case.draws[name]
-        kernel = "fill_input" if name in ("a", "b") else "fill_output" if operand.rank else "fill_scale"
+        if operand.packed:
+            self._upload(drawn_weights(operand.packed, case).words, address)
+            return
+        scale = operand.role is OperandRole.SCALE
+        kernel = "fill_input" if name in ("a", "b") else "fill_scale" if scale else "fill_output"
         seed = c_uint64(case.seed * 1000 + list(case.draws).index(name))
         values = _Draw(draw.limit, draw.density, draw.integers, draw.signed)
         self._launch(kernel, math.prod(operand.extents), View.of(operand, address), values, seed)
+
+    def _upload(self, array: Any, address: int) -> None:
+        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
+        call(driver.cuStreamSynchronize, self._stream)
 
     def _draw(self, case: Case, offset: int) -> dict[str, int]:
         addresses = {"c": self._c_memory + GUARD_BYTES + offset}
@@ -114,7 +123,15 @@ class GpuHarness:
         a, b = (View.of(workload.operands[name], addresses[name], workload.transposed(name)) for name in "ab")
         operands = view_array([View.of(each, addresses[each.name]) for each in workload.epilogue_operands])
         tiles = workload.batch * ceil_div(workload.m, 64) * ceil_div(workload.n, 64)
-        self._launch("reference", tiles * _THREADS, a, b, operands, c_void_p(expected))
+        names = ("scale_a", "scale_b") if workload.scaling == "block" else ()
+        scales = [View.of(workload.operands[name], addresses[name]) for name in names] or [View(), View()]
+        with DeviceMemory() as briefly:
+            if packing := workload.operands["b"].packed:
+                values = drawn_weights(packing, case).values
+                self._upload(values, decoded := briefly.allocate(values.nbytes))
+                b = View.of(Operand.dense("b", DTYPES["float32"], values.shape), decoded, transposed=True)
+            self._launch("reference", tiles * _THREADS, a, b, *scales, operands, c_void_p(expected))
+            call(driver.cuStreamSynchronize, self._stream)
         return expected
 
     def _rotate(self, first: dict[str, int]) -> list[dict[str, int]]:

@@ -20,6 +20,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from metasched.codegen.emit import when
+from metasched.codegen.packed import PackedTile
 from metasched.codegen.parameters import OLD_C
 from metasched.codegen.tir_math import TirMath, apply_epilogue, storage_type, widened
 from metasched.compiler.cuda import compile_for_gpu
@@ -28,6 +29,8 @@ from metasched.runtime.artifact import ROWS, Artifact
 from metasched.spaces.base import Program
 from metasched.target import Target
 from metasched.workload import Matmul, Operand
+from metasched.workload.formats import TILE_ROWS
+from metasched.workload.quantized import SCALE_BLOCK
 
 # More than any schedule adds to an extent to fill its last tile.
 _PADDING = 512
@@ -49,16 +52,19 @@ def matmul_module(workload: Matmul) -> Any:
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_name("main")
         T.func_attr({"tirx.noalias": True})
-        written = {name: _parameter(name, operand, index) for name, operand in workload.operands.items()}
-        read = dict(written)
-        if workload.accumulate:
-            read["c"] = _parameter(OLD_C, workload.operands["c"], index)
-
+        read, written = operand_buffers(workload, index)
         last_row = T.arg(ROWS, tirx.Var(ROWS, "int64")).astype(index) - 1 if workload.min_m else None
 
         def element(name: str, b: Any, row: Any, column: Any) -> Any:
             row, column = (column, row) if name in "ab" and workload.transposed(name) else (row, column)
             return read[name][workload.operands[name].offset(b, row, column)]
+
+        def loaded(name: str, b: Any, row: Any, column: Any) -> Any:
+            if workload.quantized:
+                return _quantized_input(
+                    workload, read, name, *((row, column) if name == "a" else (column, row))
+                )
+            return widened(element(name, b, row, column), workload.in_type)
 
         with T.sblock("root"):
             left = _temporary("left", (batch, m, k), wide)
@@ -67,9 +73,9 @@ def matmul_module(workload: Matmul) -> Any:
             with _block("load_a", b=batch, i=m, k=k) as at:
                 # Past a run-time M the last row is read again, which needs no branch.
                 row = at[1] if last_row is None else tirx.min(at[1], last_row)
-                T.buffer_store(left, widened(element("a", at[0], row, at[2]), workload.in_type), at)
+                T.buffer_store(left, loaded("a", at[0], row, at[2]), at)
             with _block("load_b", b=batch, k=k, j=n) as at:
-                T.buffer_store(right, widened(element("b", *at), workload.in_type), at)
+                T.buffer_store(right, loaded("b", *at), at)
             with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
                 with T.init():
                     T.buffer_store(total, tirx.const(0, wide), [b, i, j])
@@ -84,6 +90,25 @@ def matmul_module(workload: Matmul) -> Any:
                 with when(True if last_row is None else i <= last_row):
                     T.buffer_store(written["c"], value, [offset])
     return tvm.IRModule({"main": builder.get()})
+
+
+def operand_buffers(workload: Matmul, index: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Declares the function's parameters, and returns those to read from and those to write to."""
+    written = {name: _parameter(name, operand, index) for name, operand in workload.operands.items()}
+    old = {"c": _parameter(OLD_C, workload.operands["c"], index)} if workload.accumulate else {}
+    return written | old, written
+
+
+def _quantized_input(workload: Matmul, buffers: dict[str, Any], name: str, across: Any, k: Any) -> Any:
+    """An element of A or B in float32, with the scales that cannot wait until after the sum."""
+    operand = workload.operands[name]
+    if operand.packed:
+        return PackedTile(operand.packed, buffers[name], across // TILE_ROWS).weight(across % TILE_ROWS, k)
+    value = widened(buffers[name][operand.offset(0, across, k)], workload.in_type)
+    if workload.scaling != "block":
+        return value
+    scales, row = workload.operands[f"scale_{name}"], across if name == "a" else across // SCALE_BLOCK
+    return value * buffers[scales.name][scales.offset(0, row, k // SCALE_BLOCK)]
 
 
 def _parameter(name: str, operand: Operand, index: str) -> Any:

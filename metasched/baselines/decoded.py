@@ -1,0 +1,79 @@
+"""The vendor libraries on packed weights: they multiply a copy that was decoded beforehand.
+
+That shows what quantising gains. It is no implementation, since the decoding is neither timed nor repeated.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from metasched.baselines.numpy_matmul import array_at, finish_sums
+from metasched.quantization import PackedWeight
+from metasched.runtime.artifact import ROWS
+from metasched.runtime.executable import Executable
+from metasched.workload import Matmul
+from metasched.workload.formats import Packing
+
+
+@functools.lru_cache(maxsize=2)  # a timer asks for many copies of the same weights
+def _decoded(packing: Packing, stored: bytes, dtype: str) -> Any:
+    words = np.frombuffer(stored, np.int32).reshape(packing.tiles, packing.tile_words)
+    return PackedWeight(packing.format.name, (packing.n, packing.k), words).dequantize(dtype)
+
+
+class NumpyOnDecoded:
+    """In float32, where NumPy has BLAS."""
+
+    workspace_bytes = 0
+
+    def __init__(self, name: str, workload: Matmul) -> None:
+        self.name, self._workload = name, workload
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
+        workload = self._workload.with_extents({ROWS: addresses.get(ROWS, 0)})
+        arrays = {name: array_at(addresses[name], operand) for name, operand in workload.operands.items()}
+        weights = _decoded(workload.operands["b"].packed, arrays["b"].tobytes(), "float32").T
+
+        def run() -> None:
+            sums = arrays["a"].astype(np.float32) @ weights
+            with np.errstate(over="ignore"):
+                results = finish_sums(workload, sums, arrays, workload.epilogue_type.numpy)
+                np.copyto(arrays["c"], results, casting="unsafe")
+
+        return run
+
+    def close(self) -> None:
+        _decoded.cache_clear()
+
+
+class CublasOnDecoded:
+    """In the activations' dtype. `load` opens the library on the plain product."""
+
+    def __init__(self, workload: Matmul, load: Callable[[Matmul], Executable]) -> None:
+        from metasched.runtime.cuda_driver import DeviceMemory
+
+        self._workload, self._plain = workload, load(replace(workload, weights=None))
+        self.name, self.workspace_bytes = self._plain.name, self._plain.workspace_bytes
+        self._memory = DeviceMemory()
+        self._copies: dict[int, int] = {}  # by the address of the packed weights, which stay as they are
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
+        from metasched.runtime.cuda_driver import copy_to_device, copy_to_host
+
+        if (packed := addresses["b"]) not in self._copies:
+            operand = self._workload.operands["b"]
+            stored = ctypes.create_string_buffer(operand.span_bytes)
+            copy_to_host(ctypes.addressof(stored), packed, operand.span_bytes)
+            weights = _decoded(operand.packed, stored.raw, self._workload.dtype)
+            self._copies[packed] = self._memory.allocate(weights.nbytes)
+            copy_to_device(self._copies[packed], weights.ctypes.data, weights.nbytes)
+        return self._plain.bind({**addresses, "b": self._copies[packed]}, stream)
+
+    def close(self) -> None:
+        self._plain.close()
+        self._memory.close()
+        _decoded.cache_clear()

@@ -1,0 +1,44 @@
+"""The design spaces of quantised matmuls.
+
+The workload's TIR decodes and scales its inputs as it loads them, so a plain product's schedules apply to it.
+They have names of their own here, because what is learnt of a plain kernel says little of these.
+"""
+
+from metasched.kinds.matmul.spaces.cpu_dot import CpuDot
+from metasched.kinds.matmul.spaces.cpu_packed import CpuPacked
+from metasched.kinds.matmul.spaces.cuda_cores import CudaCores
+from metasched.kinds.matmul.spaces.quantized.cpu_decode import CpuDecode
+from metasched.spaces.base import Space
+from metasched.target import Target
+from metasched.workload import Matmul
+
+
+def _scaled(workload: Matmul) -> bool:
+    return workload.quantized and not workload.weights
+
+
+class CpuPackedScaled(CpuPacked):
+    name = "cpu_packed_scaled"
+    quantized = True
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        return super().share(workload, target) * _scaled(workload)
+
+
+class CpuDotScaled(CpuDot):
+    name = "cpu_dot_scaled"
+    quantized = True
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        return super().share(workload, target) * _scaled(workload)
+
+
+class CudaCoresQuantized(CudaCores):
+    name = "cuda_cores_quantized"
+    quantized = True
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        return super().share(workload, target) * workload.quantized
+
+
+QUANTIZED_SPACES: tuple[Space, ...] = (CudaCoresQuantized(), CpuDecode(), CpuPackedScaled(), CpuDotScaled())

@@ -1,0 +1,53 @@
+"""Quantised weights with known values, written apart from the product's own decoding."""
+
+import ml_dtypes
+import numpy as np
+
+import metasched
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+GROUPS = {"int4:g32": 32, "int4:g64": 64, "int4:g128": 128, "mxfp4": 32, "nvfp4": 16}
+WEIGHT_FORMATS = (*GROUPS, "int8", "fp8", "fp8:b128")
+
+
+def blocks_spread(scales, rows, columns, height=128):
+    return scales.repeat(height, axis=0)[:rows].repeat(128, axis=1)[:, :columns]
+
+
+def draw_parts(name, n, k, seed=0):
+    """The arguments of `pack`, and the weights that they stand for, which are at most about 1."""
+    random = np.random.RandomState(seed)  # its numbers never change, and digests of them are pinned
+    if name in GROUPS:
+        codes, shape = random.randint(0, 16, (n, k)).astype(np.uint8), (n, k // GROUPS[name])
+        values, parts = np.where(codes < 8, 1, -1) * E2M1[codes % 8], {}
+        if name == "mxfp4":
+            parts["scales"] = random.randint(120, 125, shape).astype(np.uint8)
+            factors = 2.0 ** (parts["scales"] - 127.0)
+        elif name == "nvfp4":
+            parts["scales"] = (2 ** random.uniform(-9, 8.8, shape)).astype(ml_dtypes.float8_e4m3fn)
+            parts["global_scale"] = np.float32(1 / 2688)
+            factors = parts["scales"].astype(float) * parts["global_scale"]
+        else:
+            factors = parts["scales"] = random.uniform(-1 / 15, 1 / 15, shape).astype(np.float16)
+            parts["zeros"] = random.randint(0, 16, shape).astype(np.uint8)
+            values = codes - parts["zeros"].repeat(GROUPS[name], axis=1).astype(float)
+        return {"codes": codes, **parts}, values * factors.repeat(GROUPS[name], axis=1)
+    if name == "int8":
+        codes, largest = random.randint(-128, 128, (n, k)).astype(np.int8), 128
+    else:
+        bits = random.randint(0, 127, (n, k)) + 128 * random.randint(0, 2, (n, k))
+        codes, largest = bits.astype(np.uint8).view(ml_dtypes.float8_e4m3fn), 448
+    shape = (-(-n // 128), -(-k // 128)) if name == "fp8:b128" else n
+    scales = (random.uniform(0.1, 1, shape) / largest).astype(np.float32)
+    factors = blocks_spread(scales, n, k) if name == "fp8:b128" else scales[:, None]
+    return {"codes": codes, "scales": scales}, codes.astype(float) * factors
+
+
+def draw_weight(name, n, k, seed=0):
+    parts, values = draw_parts(name, n, k, seed)
+    return metasched.pack(name, **parts), values
+
+
+def ragged_k(name):
+    """Several steps of the packing, and part of another where the format allows that."""
+    return 384 + GROUPS.get(name, 11) % 128
