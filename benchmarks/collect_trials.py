@@ -87,32 +87,32 @@ def kernels(workload, target, model, chance):
     return list((liked | draw(KERNELS_OF_EACH_KIND, True) | draw(KERNELS_OF_EACH_KIND, False)).values())
 
 
-def measured(bench, builds):
+def measured(task, builds):
     for space, decisions, build in builds:
-        measurement = bench.screen_built(build).result()
+        measurement = task.screen_built(build).result()
         if measurement.error:
             print(f"  {space} {decisions}: {measurement.error}")
-        yield [bench.workload.describe(defaults=False), space, decisions, measurement.seconds]
+        yield [task.workload.describe(defaults=False), space, decisions, measurement.seconds]
 
 
 def collect(seconds, seed=0):
     end, chance, stored = time.monotonic() + float(seconds), random.Random(int(seed)), read_compressed(TRIALS)
     seen = {Matmul.from_description(workload) for workload, *_ in stored["trials"]}
-    with local_pools("cuda", None, False) as site:
-        if (target := site.target).describe() != stored["target"]:
+    with local_pools("cuda", None, False) as pools:
+        if (target := pools.target).describe() != stored["target"]:
             sys.exit(f"the training set is from another GPU, {stored['target']['model']}")
         model = CostModel(target, shipped_prior(target.arch))
 
         def started(workload):
-            bench = TuningTask(workload, target, None, site.builders, site.runners, {})
+            task = TuningTask(workload, target, None, pools.builders, pools.runners, {})
             chosen = kernels(workload, target, model, chance)
-            return bench, [(space.name, each, bench.build(space.name, each)) for space, each in chosen]
+            return task, [(space.name, each, task.build(space.name, each)) for space, each in chosen]
 
         try:
             # In pairs, so that the next workload is building while this one is measured.
-            for (bench, builds), _ in pairwise(map(started, workloads(chance, seen))):
-                stored["trials"] += measured(bench, builds)
-                print(f"{bench.workload}: {len(builds)} kernels", flush=True)
+            for (task, builds), _ in pairwise(map(started, workloads(chance, seen))):
+                stored["trials"] += measured(task, builds)
+                print(f"{task.workload}: {len(builds)} kernels", flush=True)
                 if time.monotonic() >= end:
                     break
         finally:

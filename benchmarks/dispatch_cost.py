@@ -4,6 +4,7 @@ python benchmarks/dispatch_cost.py cpu | cuda
 """
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -55,7 +56,9 @@ def tune_to_win(workload, device, db):
 
 def first_call(setup, bundle):
     command = [sys.executable, "-c", FIRST_CALL.format(setup=setup, bundle=bundle)]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+    # An installed package has its bytecode, which the first run writes here.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return statistics.median(float(subprocess.check_output(command, env=environment)) for _ in range(3))
 
 
 def main(device, folder):

@@ -65,7 +65,8 @@ class Connections:
 
     def _upgrade(self, found: str | None) -> None:
         try:
-            self._migrate(found)
+            if found is not None or not self._create():
+                self._migrate(found)
         except DatabaseError as error:
             if found != OLD_REVISION or not _NOT_ALLOWED.search(str(error)):
                 raise
@@ -78,6 +79,21 @@ class Connections:
                 connection.commit()
 
             self._engine.dispose()
+
+    def _create(self) -> bool:
+        """Spares a first run the import of Alembic. False if another release was first."""
+        with self._transaction(writes=True, verb="create") as connection:
+            take_turn(connection)
+            if (found := self._revision(connection)) is not None:
+                return found == REVISION
+            self._check_encoding(connection)
+            metadata.create_all(connection, checkfirst=False)
+            version = sa.Table(
+                VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
+            )
+            version.create(connection)
+            connection.execute(version.insert().values(version_num=REVISION))
+        return True
 
     def _migrate(self, found: str | None) -> None:
         # Alembic is slow to import, and most commands find the schema current.
@@ -99,10 +115,9 @@ class Connections:
 
         refuse_newer(found)
         # Alembic keeps the migration in progress in a global.
-        with _MIGRATING, self._transaction(writes=True, verb="upgrade" if found else "create") as connection:
+        with _MIGRATING, self._transaction(writes=True, verb="upgrade") as connection:
             take_turn(connection)
             refuse_newer(self._revision(connection))
-            self._check_encoding(connection)
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
 

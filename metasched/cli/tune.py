@@ -1,5 +1,6 @@
 """`metasched tune`."""
 
+import threading
 from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from metasched.cli.output import print_json
 from metasched.cli.progress import show_progress
 from metasched.cli.workloads import rows_from, with_passes
 from metasched.errors import InputError, TuningError
-from metasched.hardware import resolve_target
+from metasched.hardware import local_gpus, resolve_target
 from metasched.shape_files import count_workloads
 from metasched.tuning.options import LEAST_SECONDS, SearchOptions
 
@@ -63,6 +64,8 @@ def tune(
 ) -> None:
     """Search for the fastest kernel for each shape. The same command resumes an interrupted run."""
     started = monotonic()
+    if not (server or ray or target == "cpu"):  # the driver starts while SQLAlchemy is imported
+        threading.Thread(target=local_gpus).start()
     rows = rows_from(
         shapes or (),
         file,

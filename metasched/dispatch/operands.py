@@ -33,15 +33,20 @@ def as_array(operand: Any) -> Any:
         raise InputError("GPU tensors of other libraries are read through PyTorch; install it") from error
 
 
+def batch_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    if len(right) <= 2:  # NumPy takes several microseconds
+        return left[:-2]
+    try:
+        return np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError as error:
+        raise OperandError(f"the batch dimensions of {left} and {right} do not broadcast") from error
+
+
 def result_shape(a: Any, b: Any) -> tuple[int, ...]:
     left, right = tuple(a.shape), tuple(b.shape)
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         raise OperandError(f"cannot multiply the shapes {left} and {right}")
-    try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError as error:
-        raise OperandError(f"the batch dimensions of {left} and {right} do not broadcast") from error
-    return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+    return (*batch_shape(left, right), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
 def check_operands(a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> tuple[int, ...]:

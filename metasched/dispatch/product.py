@@ -75,7 +75,7 @@ def checked_product(
         product = Product.of(arrays, a, b, bias is not None, out, accumulate, precision)
         note_call(product.workload)
         device = "cpu" if arrays.gpu is None else f"cuda:{arrays.gpu}"
-        choice = choose(product.workload, device, db, autotune)
+        choice = choose(product.workload, device, db, autotune, not isinstance(a, np.ndarray))
         kernel, tally = choice.kernel, tally_for(product.workload, device, choice)
         unwarned = not choice.tuned and silenced.get()
     tally.calls += 1

@@ -1,7 +1,6 @@
 """`metasched.matmul`. Only plain arrays and tensors reach a kernel; all else goes to its own library."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -56,8 +55,22 @@ def matmul(
 @functools.cache
 def _tensor_matmul() -> Callable[..., Any]:
     """PyTorch is optional, and an import statement would cost every call a microsecond."""
-    function: Callable[..., Any] = importlib.import_module("metasched.dispatch.torch_routing").tensor_matmul
-    return function
+    from metasched.dispatch.torch_product import is_direct, plain_product
+
+    def tensor_matmul(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
+        if out is None and is_direct(a, b, bias):
+            return plain_product(a, b, bias, db, autotune, False)
+        return _routed_matmul()(a, b, bias, out, accumulate, db, autotune)
+
+    return tensor_matmul
+
+
+@functools.cache
+def _routed_matmul() -> Callable[..., Any]:
+    """Registering the operator takes a tenth of a second, which plain inference need not pay."""
+    from metasched.dispatch.torch_routing import routed_matmul
+
+    return routed_matmul
 
 
 def _any_product(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:

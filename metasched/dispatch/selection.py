@@ -102,20 +102,21 @@ def quiet() -> Iterator[None]:
         silenced.reset(token)
 
 
-def choose(workload: Matmul, device: str, db: Db, autotune: bool) -> Choice:
+def choose(workload: Matmul, device: str, db: Db, autotune: bool, for_tensors: bool = True) -> Choice:
     """Whatever goes wrong with the source or a record, the program goes on with its own library."""
     choice, shape = _stored_choice(workload, device, db)
+    baseline = "pytorch" if for_tensors and device == "cpu" else None
     if not choice.tuned and autotune and shape.source:
         with _known.searching:
             if (workload, device, db) not in _searched:
                 remember(_searched, (workload, device, db), None)
                 try:
-                    shape.source.tune(workload, _target(device))
+                    shape.source.tune(workload, _target(device), baseline)
                 except Exception as error:
                     log.warning("could not tune %s: %s", workload, summary(error))
         choice, shape = _stored_choice(workload, device, db)
     if not choice.tuned and shape.source and not silenced.get():
-        _warn_of_miss(workload, device, shape.source, name_source=db is not None)
+        _warn_of_miss(workload, device, shape.source, db is not None, baseline)
     return choice
 
 
@@ -196,23 +197,27 @@ def _warn_once(key: tuple[Any, ...], message: str) -> None:
         log.warning("%s", message)
 
 
-def _warn_of_miss(workload: Matmul, device: str, source: KernelSource, name_source: bool) -> None:
+def _warn_of_miss(
+    workload: Matmul, device: str, source: KernelSource, name_source: bool, baseline: str | None
+) -> None:
     """Once for a weight, since a program may meet thousands of values of M."""
     key = workload.n, workload.k, workload.dtype, workload.layout[1], device
-    if key in _warned or (workload, device) in _warned:
+    if key in _warned:
         return
     if reason := source.why_not(_target(device)):
         _warn_once((source.name, device), reason)
         return
     db = source.name if name_source and not source.read_only else None
-    remedy = f"run: {_tune_command(workload, device, db)}" + ", and bundle again" * source.read_only
+    remedy = f"run: {_tune_command(workload, device, db, baseline)}" + ", and bundle again" * source.read_only
     _warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
 
 
-def _tune_command(workload: Matmul, device: str, db: str | None) -> str:
+def _tune_command(workload: Matmul, device: str, db: str | None, baseline: str | None) -> str:
     words = ["metasched", "tune", f"{workload.m}x{workload.n}x{workload.k}"]
     for name, value in workload.describe(defaults=False).items():
         if name not in ("kind", "m", "n", "k"):
             words.append(f"--{name.replace('_', '-')}")
             words += [] if value is True else ["+".join(value) if name == "epilogue" else str(value)]
-    return shlex.join([*words, "--target", device, *(["--db", db] if db else [])])
+    for option, given in {"--target": device, "--baseline": baseline, "--db": db}.items():
+        words += [option, given] if given else []
+    return shlex.join(words)

@@ -6,17 +6,33 @@ import torch
 
 from metasched.dispatch.fallback import deliver, torch_product, widened_by_torch
 from metasched.dispatch.product import Key, checked_product, known_route
-from metasched.runtime.torch_state import disguised, fp32_precision, readable
+from metasched.runtime.torch_state import disguised, fp32_precision, readable, watched
 from metasched.sources.opening import Db
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 _FLOAT32 = torch.float32
 _LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _STRICT = ("none", "ieee")
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def plain(*tensors: Any) -> bool:
     return all(each is None or (type(each) in PLAIN_TYPES and readable(each)) for each in tensors)
+
+
+def is_direct(a: Any, b: Any, bias: Any) -> bool:
+    """Whether nothing in PyTorch needs to see a product of these."""
+    return (
+        type(a) in PLAIN_TYPES
+        and type(b) in PLAIN_TYPES
+        and b is not None
+        and type(bias) in PLAIN_TYPES
+        and not watched()
+        and not (
+            _is_grad_enabled()
+            and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
+        )
+    )
 
 
 def is_layer(weight: Any, bias: Any) -> bool:

@@ -15,7 +15,7 @@ from metasched.dispatch.fallback import deliver, torch_product
 from metasched.dispatch.operands import as_array, is_tensor
 from metasched.dispatch.torch_op import autocast, dense, needs_gradient, operator
 from metasched.dispatch.torch_product import (
-    PLAIN_TYPES,
+    is_direct,
     is_layer,
     plain,
     plain_product,
@@ -25,15 +25,13 @@ from metasched.dispatch.torch_product import (
 from metasched.errors import InputError
 from metasched.runtime import torch_state
 from metasched.runtime.arrays import OperandError
-from metasched.runtime.torch_state import watched
 from metasched.sources.opening import Db
 
-_is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def tensor_matmul(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
-    if out is None and _direct(a, b, bias):
-        return plain_product(a, b, bias, db, autotune, False)
+def routed_matmul(a: Any, b: Any, bias: Any, out: Any, accumulate: bool, db: Db, autotune: bool) -> Any:
+    """For a call that cannot go straight to a kernel."""
     a, b, bias, out = operands = [as_array(each) for each in (a, b, bias, out)]
     if any(isinstance(each, torch.fx.Proxy) for each in operands):
         return deliver(_through_operator(a, b, bias, db, autotune), out, accumulate)
@@ -65,25 +63,11 @@ def linear(x: Any, weight: Any, bias: Any, db: str | None) -> Any:
     if _is_dynamo_compiling():
         if _compilable(x, weight, bias) and is_layer(weight, bias):
             c = operator(x, weight.t(), db, False, bias)
-    elif _direct(x, weight, bias):
+    elif is_direct(x, weight, bias):
         return plain_product(x, weight, bias, db, False, True)
     elif not torch_state.jit_tracing() and dense(x, weight, bias) and is_layer(weight, bias):
         c = _watched_product(x, weight, bias, db, False, True)
     return torch.nn.functional.linear(x, weight, bias) if c is None else c
-
-
-def _direct(a: Any, b: Any, bias: Any) -> bool:
-    return (
-        type(a) in PLAIN_TYPES
-        and type(b) in PLAIN_TYPES
-        and b is not None
-        and type(bias) in PLAIN_TYPES
-        and not watched()
-        and not (
-            _is_grad_enabled()
-            and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
-        )
-    )
 
 
 def _watched_product(a: Any, b: Any, bias: Any, db: Db, autotune: bool, linear: bool) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from metasched.dispatch.operands import batch_shape
 from metasched.errors import InputError
 from metasched.runtime.arrays import Arrays
 from metasched.workload import Matmul
@@ -39,7 +40,7 @@ class Product:
         a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         if a.ndim > 2 and b.ndim == 2 and _rows_continue(arrays, a):
             a = a.reshape(-1, a.shape[-1])  # one tall product, as in a linear layer
-        batch = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
+        batch = batch_shape(tuple(a.shape), tuple(b.shape))
         (a, a_letter, lda, stride_a), (b, b_letter, ldb, stride_b) = (
             _stored(arrays, x, batch) for x in (a, b)
         )

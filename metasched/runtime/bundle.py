@@ -118,7 +118,7 @@ class Bundle:
             "tune and bundle on this model of device"
         )
 
-    def tune(self, workload: Workload, device: Target) -> None:
+    def tune(self, workload: Workload, device: Target, baseline: str | None) -> None:
         raise BundleError(f"{self.name} is a bundle, which takes no new kernels; tune with a database")
 
 

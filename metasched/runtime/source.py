@@ -45,7 +45,7 @@ class KernelSource(Protocol):
     def why_not(self, device: Target) -> str | None:
         """If it is known that nothing here can run on the device, a sentence that says so."""
 
-    def tune(self, workload: Workload, device: Target) -> None:
+    def tune(self, workload: Workload, device: Target, baseline: str | None) -> None:
         """Searches with the default settings, and stores the result."""
 
 

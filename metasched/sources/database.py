@@ -40,7 +40,7 @@ class DatabaseSource:
     def why_not(self, device: Target) -> str | None:
         return None
 
-    def tune(self, workload: Workload, device: Target) -> None:
+    def tune(self, workload: Workload, device: Target, baseline: str | None) -> None:
         from metasched.tuning.tuner import tune
 
-        tune(workload, device, db=self._db)
+        tune(workload, device, db=self._db, baseline=baseline)

@@ -22,7 +22,7 @@ from metasched.version import tool_versions
 _IN_HEAT = {"cpu": 10, "cuda": 32}
 _CLOSE = {"cpu": 1.5, "cuda": 1.08}
 # A race's time beyond its rounds: seconds to set up, and calls of a kernel to check and rank the contenders.
-_OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.3, 2500)}
+_OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.2, 2000)}
 
 log = logging.getLogger("metasched")
 

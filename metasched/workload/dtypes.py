@@ -1,5 +1,6 @@
 """The dtype table. All that differs between element types is a column here."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +100,14 @@ def _spelling(value: Any) -> str:
 
 def known_dtype(value: Any) -> DType | None:
     """The row for a name, an alias, or a NumPy or PyTorch dtype."""
+    try:
+        return _look_up(value)
+    except TypeError:  # it cannot be hashed
+        return None
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # NumPy takes microseconds to name a dtype
+def _look_up(value: Any) -> DType | None:
     return _SPELLINGS.get(_spelling(value))
 
 

@@ -18,6 +18,7 @@ from metasched.dispatch.operands import result_shape
 from metasched.dispatch.views import Product
 from metasched.runtime.arrays import NumpyArrays
 from metasched.shape_files import count_workloads
+from metasched.tuning import tuner
 
 
 def numbers(*shape, dtype=np.float32):
@@ -102,21 +103,21 @@ def test_a_miss_warns_once_with_a_command_that_works(db, caplog):
 
 
 def test_racing_threads_tune_once_and_then_touch_no_database(db, monkeypatch, caplog):
-    searches = []
+    searches, tune = [], tuner.tune
 
     def short_search(*arguments, **options):
-        searches.append(metasched.tune(*arguments, trials=1, **options))
+        searches.append(tune(*arguments, trials=1, **options))
 
-    monkeypatch.setattr(selection, "tune", short_search)
+    monkeypatch.setattr(tuner, "tune", short_search)
     a, b = numbers(11, 12), numbers(12, 13)
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: metasched.matmul(a, b, db=db, autotune=True), range(4)))
     results.append(metasched.matmul(a, b, db=db))
-    monkeypatch.setattr(selection, "load", None)
-    monkeypatch.setattr(selection, "opened", None)
+    monkeypatch.setattr(selection, "load_part", None)
+    monkeypatch.setattr(metasched.Database, "__init__", None)
     results.append(metasched.matmul(a, b, db=db))
     assert len(searches) == 1
-    assert "not tuned" not in caplog.text
+    assert [each for each in caplog.messages if "too busy" not in each] == []
     assert all((result == a @ b).all() for result in results)
 
 
@@ -124,7 +125,7 @@ def test_a_failed_search_is_remembered(db, monkeypatch, caplog):
     def fail(*_, **__):
         raise metasched.TuningError("nothing works")
 
-    monkeypatch.setattr(selection, "tune", fail)
+    monkeypatch.setattr(tuner, "tune", fail)
     for _ in range(2):
         assert metasched.matmul(numbers(1, 17), numbers(17), db=db, autotune=True).shape == (1,)
     assert caplog.text.count("nothing works") == 1
@@ -157,7 +158,7 @@ def test_linear_layers_are_tuned_swapped_and_compiled(target, db):
     outcome = tune_linear_layers(model, [x], db, trials=1)
     assert outcome.counts == {Matmul(8, 16, 16, layout="nt", epilogue="bias"): 2}
     assert (type(linear), list(model.state_dict())) == (TunedLinear, names)
-    assert selection.tuned_kernel(*outcome.counts, "cpu" if target.kind == "cpu" else "cuda:0", db, False)
+    assert selection.choose(*outcome.counts, "cpu" if target.kind == "cpu" else "cuda:0", db, False).tuned
 
     with metasched.quiet():
         torch.testing.assert_close(model(x), expected)

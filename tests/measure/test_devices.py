@@ -12,11 +12,11 @@ from processes import children_of
 import metasched
 from metasched import Matmul, Status, TargetError, TuningError
 from metasched.cluster.nodes import Facts, Node, choose_target
+from metasched.measure import pools
 from metasched.measure.runner_client import RunnerClient
 from metasched.measure.runner_pool import MOST_ATTEMPTS, DeviceLost, LocalDevice, RunnerPool
 from metasched.records import Role, VendorCall
 from metasched.target import Target, generic_gpu
-from metasched.tuning import site
 
 SMALL = Matmul(16, 12, 20)
 XEON, EPYC = Target("cpu", "Intel Xeon", "avx512", 8), Target("cpu", "AMD EPYC", "avx2", 16)
@@ -107,11 +107,11 @@ def test_a_pool_gives_up_on_a_device_that_is_always_lost(broken, cpu, monkeypatc
 
 def test_all_gpus_are_those_of_the_targets_model(monkeypatch):
     gpus = [replace(gpu, index=index) for index, gpu in enumerate([H100, A10, H100])]
-    monkeypatch.setattr(site, "local_gpus", lambda: gpus)
-    monkeypatch.setattr(site, "check_toolchain", lambda _: None)
-    monkeypatch.setattr(site, "device_memory_bytes", lambda gpu: 80 - gpu.index)
+    monkeypatch.setattr(pools, "local_gpus", lambda: gpus)
+    monkeypatch.setattr(pools, "check_toolchain", lambda _: None)
+    monkeypatch.setattr(pools, "device_memory_bytes", lambda gpu: 80 - gpu.index)
     meeting = threading.Barrier(2, timeout=120)
-    with site.local_pools(gpus[2], None, all_gpus=True) as here:
+    with pools.local_pools(gpus[2], None, all_gpus=True) as here:
         asked = [here.runners.submit(lambda runner: (meeting.wait(), runner.target.index)[1]) for _ in "ab"]
         assert (sorted(each.result() for each in asked), here.runners.size, here.memory_bytes) == (
             [0, 2],

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 import torch
-from metasched.kinds.function.kernel import FunctionKernel
 from oracle import build, kernel_of
 from tir_functions import matmul
 from torch._subclasses import FakeTensorMode
@@ -14,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import metasched
-from metasched import InputError, Matmul
+from metasched import InputError, Kernel, Matmul
 from metasched.workload import as_workload
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -26,7 +25,7 @@ def loaded(kind, target):
     artifact = build(workload, target, *metasched.sample(workload, target, 1))
     if kind == "matmul":
         return kernel_of(workload, target, artifact)
-    return FunctionKernel(workload, target, artifact, None)
+    return Kernel.from_artifact(workload, target, artifact)
 
 
 @pytest.fixture(params=["matmul", "function"])

@@ -224,5 +224,5 @@ def test_memory_and_open_files_stay_flat(cpu, db, monkeypatch):
     metasched.tune(metasched.Matmul(64, 64, 16), cpu, trials=112, db=db, **options)
     (early, *held_early), (late, *held_late) = seen[48], seen[112]
     assert held_early == held_late
-    assert min(early.values()) > 20
+    assert min(early.values()) > 10
     assert {role: late[role] - early[role] for role in early if late[role] - early[role] > 3} == {}

@@ -17,7 +17,6 @@ from tvm import tirx
 import metasched
 from metasched import InputError, Matmul, Status, backward, buckets, truncated
 from metasched.compiler.llvm import compile_for_cpu
-from metasched.dispatch import selection
 from metasched.measure.runner_client import RunnerClient
 from metasched.spaces import Program
 from metasched.workload import LAYOUTS
@@ -103,13 +102,13 @@ def test_changing_batch_sizes_never_fall_back(target, db, caplog, monkeypatch):
         (1, 16),
         (17, 40),
     ]
-    loads, load = [], selection.load
-    monkeypatch.setattr(selection, "load", lambda *given: loads.append(given[0]) or load(*given))
+    opened, original = [], metasched.Database.__init__
+    monkeypatch.setattr(metasched.Database, "__init__", lambda *given: opened.append(1) or original(*given))
     weight = torch.randn(24, 32, device=target.kind)
     for m in [*range(1, 41)] * 2:
         x = torch.randn(m, 32, device=target.kind)
         torch.testing.assert_close(metasched.matmul(x, weight.T, db=db), x @ weight.T)
-    assert (len(loads), caplog.messages) == (2, [])
+    assert (len(opened), caplog.messages) == (1, [])
     metasched.matmul(torch.randn(41, 32, device=target.kind), weight.T, db=db)
     assert "41x24x32" in caplog.text
 
