@@ -13,9 +13,10 @@ from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.records import Role, Status, digest
 
-FORMAT = 2
-# Only a line that has one of these fields needs format 2. Where they are empty, they are left out.
-ADDED_IN_FORMAT_2 = ("back_to_back_seconds", "seconds_by_m")
+FORMAT = 1
+# Fields of a race's entries that release 0.1 does not know. They are left out where they are empty, and have a
+# checksum of their own, so that it still reads these lines.
+ADDED_FIELDS = ("back_to_back_seconds", "seconds_by_m")
 _LARGEST_INTEGER = 2**31 - 1
 
 Fields = dict[str, Any]
@@ -135,9 +136,7 @@ _ENTRY = {
 
 
 def without_empty_additions(entry: Fields) -> Fields:
-    return {
-        name: value for name, value in entry.items() if value is not None or name not in ADDED_IN_FORMAT_2
-    }
+    return {name: value for name, value in entry.items() if value is not None or name not in ADDED_FIELDS}
 
 
 def _target(name: str, value: Any) -> Any:
@@ -186,14 +185,19 @@ _LINES: dict[str, dict[str, Check]] = {
 }
 
 
-def _checksum(kind: str, fields: Fields) -> str:
-    """Against damage and edits; it proves nothing of who wrote the line."""
-    return digest([kind, fields])[:16]
+def _checksums(kind: str, fields: Fields) -> Fields:
+    """Against damage and edits; they prove nothing of who wrote the line."""
+    found = {"checksum": digest([kind, fields])[:16]}
+    if any(name in entry for entry in fields.get("entries", ()) for name in ADDED_FIELDS):
+        older = [
+            {name: entry[name] for name in entry if name not in ADDED_FIELDS} for entry in fields["entries"]
+        ]
+        return _checksums(kind, fields | {"entries": older}) | {"full_checksum": found["checksum"]}
+    return found
 
 
 def write_line(kind: str, fields: Fields) -> str:
-    newer = any(name in entry for entry in fields.get("entries", ()) for name in ADDED_IN_FORMAT_2)
-    line = {"format": FORMAT if newer else 1, "type": kind, **fields, "checksum": _checksum(kind, fields)}
+    line = {"format": FORMAT, "type": kind, **fields, **_checksums(kind, fields)}
     return json.dumps(line, separators=(",", ":")) + "\n"
 
 
@@ -215,10 +219,10 @@ def read_line(text: str, trusted: bool) -> tuple[str, Fields, bool]:
     kind = _one_of(*_LINES)("type", line["type"])
     try:
         fields = _fields(_LINES[kind], line)
-        checksum = _checksum(kind, fields)
+        checksums = _checksums(kind, fields)
     except RecursionError:
         raise InputError("its JSON has too many levels") from None
     believed = trusted and "checksum" in line
-    if believed and line["checksum"] != checksum:
+    if believed and {name: line[name] for name in line if name.endswith("checksum")} != checksums:
         raise InputError("it was damaged or edited after the export; --unverified takes it as it is")
     return kind, fields, believed

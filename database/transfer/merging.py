@@ -12,7 +12,7 @@ from metasched.database.engines import insert_new, take_turn
 from metasched.database.queries import LATEST_FIRST, entry_of, latest_race, race_of, search_of
 from metasched.database.schema import race_entries, races, trials
 from metasched.database.tasks import StoredTask, store_task
-from metasched.database.transfer.lines import ADDED_IN_FORMAT_2, Fields, moment
+from metasched.database.transfer.lines import ADDED_FIELDS, Fields, moment
 from metasched.records import Measurement, Race, Role, Status
 from metasched.target import Target
 from metasched.workload import Workload
@@ -150,7 +150,7 @@ def _merge_race(connection: sa.Connection, result: Result, merged: Merged) -> No
         return
     entries = tuple(
         entry_of(
-            SimpleNamespace(**dict.fromkeys(ADDED_IN_FORMAT_2) | entry, trial_id=ids.get(entry["kernel_key"]))
+            SimpleNamespace(**dict.fromkeys(ADDED_FIELDS) | entry, trial_id=ids.get(entry["kernel_key"]))
         )
         for entry in fields["entries"]
     )

@@ -165,8 +165,22 @@ def test_a_database_of_the_first_schema_upgrades_whole(any_db, db):
             "script_location", str(Path(metasched.database.__file__).parent / "migrations")
         )
         command.upgrade(config, "0001")
-        present = sa.inspect(connection).get_table_names()
-        tables = {table.name: table for table in metadata.sorted_tables if table.name in present}
+        (first := sa.MetaData()).reflect(connection)
+        present = list(first.tables)
+        # Today's types, for the columns that the first schema had.
+        tables = {
+            table.name: sa.Table(
+                table.name,
+                sa.MetaData(),
+                *(
+                    sa.Column(each.name, each.type)
+                    for each in table.c
+                    if each.name in first.tables[table.name].c
+                ),
+            )
+            for table in metadata.sorted_tables
+            if table.name in present
+        }
         for name, rows in contents(reading, tables).items():
             connection.execute(tables[name].insert(), rows)
         before = contents(connection, tables)
@@ -181,3 +195,24 @@ def test_a_database_of_the_first_schema_upgrades_whole(any_db, db):
         assert (context.get_current_revision(), compare_metadata(context, metadata)) == (REVISION, [])
     source.dispose()
     engine.dispose()
+
+
+def test_a_reader_who_may_not_upgrade_postgresql_can_still_read(postgres_url):
+    workload, engine = Matmul(64, 64, 64), sa.create_engine(database_url(postgres_url))
+    with Database(postgres_url) as database:
+        database.add_trial(
+            workload, H100, "space", {}, Measurement(Status.OK, 1.0), trace="[]", strategy="test"
+        )
+        database.add_race(workload, H100, race := Race((RaceEntry(0.5, None, 0.0, True, 1),), "race", 1, {}))
+    with engine.begin() as connection:
+        for statement in (
+            "ALTER TABLE race_entries DROP back_to_back_seconds, DROP seconds_by_m",
+            f"UPDATE {VERSION_TABLE} SET version_num = '0003'",
+            "CREATE ROLE reader LOGIN PASSWORD 'reader'",
+            "GRANT SELECT ON ALL TABLES IN SCHEMA public TO reader",
+        ):
+            connection.exec_driver_sql(statement)
+    engine.dispose()
+    url = database_url(postgres_url).set(username="reader", password="reader")
+    with Database(url.render_as_string(hide_password=False)) as database:
+        assert database.latest_race(workload, H100) == race

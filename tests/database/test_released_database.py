@@ -87,3 +87,13 @@ def test_it_can_be_read_by_someone_who_may_not_upgrade_it(tmp_path):
         races = [[each.latest_race(best.workload, best.target) for best in records] for each in (old, new)]
     assert races[0] == races[1] and any(races[0])
     assert paths[0].read_bytes() == content != paths[1].read_bytes()
+
+
+def test_its_export_imports_whole(tmp_path):
+    (tmp_path / "released.db").write_bytes(gzip.decompress((DATA / "release_0.1.db.gz").read_bytes()))
+    with Database(tmp_path / "released.db") as released, Database(tmp_path / "new.db") as new:
+        done = new.import_records(DATA / "release_0.1.jsonl.gz")
+        assert (done.problems, done.unverified) == ([], 0) and done.races > 0
+        assert [(each.decisions, each.seconds) for each in new.best_records()] == [
+            (each.decisions, each.seconds) for each in released.best_records()
+        ]

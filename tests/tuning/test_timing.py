@@ -1,5 +1,6 @@
 """How searches time: in context, at several M, against PyTorch, and on a busy machine."""
 
+import io
 import os
 import subprocess
 import sys
@@ -75,6 +76,9 @@ def test_a_range_is_raced_at_several_m_and_one_row_has_its_own_kernel(tuner, tmp
             for e in other.latest_race(workload, tuner.target).entries
         ]
     assert times == [(each.seconds_by_m, each.back_to_back_seconds) for each in result.race.entries]
+    edited = (tmp_path / "records.jsonl").read_bytes().replace(b'"seconds_by_m":{"1"', b'"seconds_by_m":{"5"')
+    with Database(tmp_path / "third.db") as third:
+        assert third.import_records(io.BytesIO(edited)).damaged == 1
 
 
 def test_where_a_range_is_raced():
