@@ -1,0 +1,247 @@
+"""Runs the kernel for a product with an epilogue, on one weight or on several that lie in a row."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from metasched.dispatch.counting import Tally, tally_for
+from metasched.dispatch.recording import note_call, recordings
+from metasched.dispatch.selection import Choice, choose, quiet, remember
+from metasched.dispatch.views import Product
+from metasched.errors import InputError
+from metasched.runtime.arrays import TorchArrays
+from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
+from metasched.runtime.capture import loading_during_capture
+from metasched.runtime.kernel import Kernel
+from metasched.runtime.source import change_listeners
+from metasched.runtime.torch_state import disguised, fp32_precision, readable, stream_getter
+from metasched.torch.searching import bucket_of, tune_missing
+from metasched.workload import Matmul, Operand
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FLOAT32 = torch.float32
+
+# Takes the addresses of A, B and the epilogue's operands. Returns None, having done nothing, if one is
+# misaligned.
+Launch = Callable[..., Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    workload: Matmul | None = None
+    tally: Tally | None = None
+    launch: Launch | None = None  # None leaves the product to PyTorch
+    copies_a: bool = False
+
+
+_routes: dict[tuple[Any, ...], _Route] = {}
+change_listeners.append(_routes.clear)
+
+
+def stand_in(shape: Sequence[int], strides: Sequence[int] | None = None, *, dtype: Any) -> Any:
+    """A tensor with a layout and no memory."""
+    if strides is None:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def right_factor(weights: Sequence[Any], linear: bool) -> Any:
+    """A stand-in for B. With `linear` the weights are [N,K], and only then can there be several."""
+    first = weights[0]
+    if len(weights) > 1:
+        return stand_in((sum(len(each) for each in weights), first.shape[1]), dtype=first.dtype).t()
+    b = stand_in(first.shape, first.stride(), dtype=first.dtype)
+    return b.t() if linear else b
+
+
+def _product(a: Any, b: Any, precision: str | None = None) -> Product:
+    return Product.of(TorchArrays(torch, torch.device("cpu")), a, b, precision=precision)
+
+
+def workload_of(a: Any, b: Any, epilogue: str, device: Any) -> Matmul | None:
+    """For stand-ins, under PyTorch's present settings. None if no kernel of ours could compute it."""
+    if device.type not in ("cpu", "cuda") or a.dtype not in DTYPES or a.dtype != b.dtype:
+        return None
+    if not a.numel() or not b.numel() or not a.ndim or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        return None
+    setting = fp32_precision("cuda" if device.type == "cuda" else "mkldnn", "matmul")
+    precision = setting if a.dtype is _FLOAT32 and setting not in ("none", "ieee") else None
+    if precision and device.type == "cpu":  # no CPU kernel of ours rounds its inputs
+        return None
+    try:
+        return replace(_product(a, b, precision).workload, epilogue=epilogue)
+    except InputError:
+        return None
+
+
+def choice_for(workload: Matmul, device: Any, db: str | None) -> Choice:
+    """Without a warning of a miss."""
+    with quiet():
+        return choose(workload, str(device), db, False)
+
+
+def in_a_row(tensors: Sequence[Any]) -> bool:
+    """Whether each tensor starts where the one before it ends."""
+    end = tensors[0].data_ptr()
+    for each in tensors:
+        if each.data_ptr() != end:
+            return False
+        end += each.nbytes
+    return True
+
+
+def run_kernel(
+    a: Any,
+    weights: Sequence[Any],
+    linear: bool,
+    epilogue: str,
+    operands: Sequence[Any],
+    db: str | None,
+    autotune: bool = False,
+) -> Any:
+    """`epilogue(a @ B)` for plain tensors that nothing is watching, or None if no kernel serves it.
+
+    `a` is a matrix, a batch of them like B, or contiguous. Several weights give their results side by side,
+    and their operands are a bias for each. With `autotune`, a miss tunes the range of M around it.
+    """
+    try:
+        dtype = a.dtype
+        setting = fp32_precision("cuda" if a.is_cuda else "mkldnn", "matmul") if dtype is _FLOAT32 else None
+        key = [linear, epilogue, db, autotune, setting]
+        for each in (a, *weights, *operands):
+            if disguised(each):
+                return None
+            key += (each.shape, each.stride(), each.dtype, each.device)
+        addresses = [a.data_ptr(), weights[0].data_ptr()]
+    except RuntimeError:  # a sparse or nested tensor has no strides or no address
+        return None
+    route = _routes.get(known := tuple(key))
+    if route is None:
+        if not all(map(readable, (a, *weights, *operands))):
+            return None
+        capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
+        with loading_during_capture() if capturing else nullcontext():
+            route = _find_route(a, weights, linear, epilogue, operands, db, autotune and not capturing)
+        if not (capturing and autotune):  # so that a later call can start the search
+            remember(_routes, known, route)
+    if len(weights) == 1:
+        addresses += [each.data_ptr() for each in operands]
+    elif not in_a_row(weights) or (operands and not in_a_row(operands)):
+        return None
+    elif operands:
+        addresses.append(operands[0].data_ptr())
+    c = None
+    if route.launch and all(addresses):
+        if route.copies_a:
+            a = a.contiguous()
+            addresses[0] = a.data_ptr()
+        if (c := route.launch(*addresses)) is None:
+            return None
+    if route.tally and route.workload:
+        route.tally.calls += 1
+        if recordings:
+            note_call(route.workload)
+    return c
+
+
+def _find_route(
+    a: Any,
+    weights: Sequence[Any],
+    linear: bool,
+    epilogue: str,
+    operands: Sequence[Any],
+    db: str | None,
+    autotune: bool,
+) -> _Route:
+    left, right = stand_in(a.shape, a.stride(), dtype=a.dtype), right_factor(weights, linear)
+    workload = workload_of(left, right, epilogue, a.device)
+    if workload is None or not _go_together(workload, a, weights, linear, operands):
+        return _Route()
+    if autotune:
+        tune_missing({workload: 1}, a.device, db, lambda each: choice_for(each, a.device, db), bucket_of)
+    choice = choice_for(workload, a.device, db)
+    if kernel := choice.kernel:
+        wanted = kernel.workload.with_extents({ROWS: workload.m}).operands
+        for candidate in (left, left.contiguous()):
+            views = _product(candidate, right)
+            same_layout = views.workload.layout == workload.layout
+            if same_layout and _lies_as(wanted["a"], views.a) and _lies_as(wanted["b"], views.b):
+                launch = _launch(kernel, workload, (*a.shape[:-1], workload.n), a.dtype, a.device)
+                return _Route(
+                    workload, tally_for(workload, str(a.device), choice), launch, candidate is not left
+                )
+        return _Route()
+    return _Route(workload, tally_for(workload, str(a.device), choice))
+
+
+def _go_together(
+    workload: Matmul, a: Any, weights: Sequence[Any], linear: bool, operands: Sequence[Any]
+) -> bool:
+    """A kernel trusts its addresses, so anything amiss is left for PyTorch to compute or to refuse."""
+    if any((each.dtype, each.device) != (a.dtype, a.device) for each in (*weights, *operands)):
+        return False
+    if not all(each.is_contiguous() for each in operands):
+        return False
+    if (
+        not (a.is_contiguous() or a.ndim == weights[0].ndim <= 3)
+        or a.shape[: weights[0].ndim - 2] != (weights[0].shape[:-2])
+    ):
+        return False
+    sizes = [each.data_bytes for each in workload.epilogue_operands]
+    if len(weights) == 1:
+        return weights[0].ndim in (2, a.ndim) and sizes == [each.nbytes for each in operands]
+    alike = all(each.is_contiguous() and each.shape[1:] == (workload.k,) for each in weights)
+    biases = [(len(each),) for each in weights] if workload.epilogue == ("bias",) else []
+    return linear and alike and len(sizes) == bool(biases) and biases == [each.shape for each in operands]
+
+
+def _lies_as(operand: Operand, view: Any) -> bool:
+    steps = zip(view.shape, view.stride(), operand.strides, strict=True)
+    return all(extent == 1 or found == wanted for extent, found, wanted in steps)
+
+
+def _launch(kernel: Kernel, workload: Matmul, shape: tuple[int, ...], dtype: Any, device: Any) -> Launch:
+    # No tensor is kept: this may run inside a CUDA graph's memory pool, which nothing may outlive.
+    allocate = partial(torch.empty, *shape, dtype=dtype, device=device)
+    if device.type == "cuda":
+        return _gpu_launch(kernel, workload, allocate, device)
+    executable: Any = kernel.executable
+    rows = (workload.m,) * len(kernel.workload.run_time_extents)
+    if not hasattr(executable, "native_call"):  # another library's call, which PyTorch's own stands in for
+        return lambda *addresses: None
+    call = executable.native_call(dtype.itemsize, True)
+
+    def launch(at_a: int, at_b: int, *others: int) -> Any:
+        c = allocate()
+        return None if call(at_a, at_b, c.data_ptr(), *others, *rows) else c
+
+    return launch
+
+
+def _gpu_launch(kernel: Kernel, workload: Matmul, allocate: Callable[[], Any], device: Any) -> Launch:
+    from cuda.bindings.driver import cuCtxGetCurrent
+
+    from metasched.runtime.cuda_driver import on_gpu, primary_context
+
+    names, gpu, m = (*workload.operands, ROWS, WORKSPACE), device.index, workload.m
+    bound, workspace_bytes = kernel.bound, kernel.executable.workspace_bytes
+    context, current_stream = int(primary_context(gpu)), stream_getter()
+
+    def launch(at_a: int, at_b: int, *others: int) -> Any:
+        if (at_a | at_b) % GPU_ALIGNMENT or (others and any(each % GPU_ALIGNMENT for each in others)):
+            return None
+        if int(cuCtxGetCurrent()[1]) != context:
+            with on_gpu(gpu):
+                return launch(at_a, at_b, *others)
+        c, at_workspace = allocate(), 0
+        if workspace_bytes:
+            workspace = torch.empty(workspace_bytes, dtype=torch.int8, device=device)
+            at_workspace = workspace.data_ptr()
+        bound(names, current_stream(gpu), at_a, at_b, c.data_ptr(), *others, m, at_workspace)()
+        return c
+
+    return launch
