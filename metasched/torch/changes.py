@@ -110,9 +110,9 @@ def apply(changes: Iterable[Change], layers: Iterable[Any], db: str | None) -> N
             is_linear(layer),
             _merged(found["inference"]),
             _merged(found["training"]),
-            *places.get(layer, (None, 0)),
             anywhere=_merged(span for each in found.values() for span in each),
         )
+        plan.shared, plan.place = places.get(layer, (None, 0))
         convert(layer, db, plan)
 
 

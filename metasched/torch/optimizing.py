@@ -173,9 +173,8 @@ def _layer_reports(
     short = {layer: name.removesuffix(".base_layer").rpartition(".")[2] for name, layer in layers.items()}
     choices = defaultdict(list)
     for change in sorted(changes, key=lambda each: (each.least, each.use.joined)):
-        kernel, speedup = (
-            (None, None) if change.refusal else (change.kernel, change.race and change.race.speedup)
-        )
+        kernel = None if change.refusal else change.kernel
+        speedup = change.race.speedup if kernel and change.race else None
         for group in change.layers:
             what = "with gradients" if change.use.gradients else "alone"
             what = f"in one launch of {'+'.join(short[each] for each in group)}" if group[1:] else what

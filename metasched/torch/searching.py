@@ -78,7 +78,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     SearchOptions.checked(**options)
 
 
-def tune_all(counts: Mapping[Matmul, int], device: Any, db: str | None, **options: Any) -> ManyResults:
+def tune_all(counts: Mapping[Any, int], device: Any, db: str | None, **options: Any) -> ManyResults:
     """`options` are those of `Tuner.tune_many`. A bundle is only looked into."""
     if is_bundle(db or default_database()):
         return _already_tuned(counts, str(device), db)

@@ -56,7 +56,8 @@ def use_of(layers: Layers, dtype: Any = None) -> Use | None:
     device, autocast = first.weight.device, dtype not in (None, first.weight.dtype)
     b = right_factor([each.weight for each in layers], linear).to(dtype or first.weight.dtype)
     product = workload_of(stand_in((1, len(b)), dtype=b.dtype), b, "bias" * (first.bias is not None), device)
-    return product and Use(product, device, linear, tuple(len(as_linear(each)) for each in layers), autocast)
+    widths = tuple(len(as_linear(each)) for each in layers)
+    return Use(product, device, linear, widths, autocast) if product else None
 
 
 def can_join(layers: Sequence[Any]) -> bool:

@@ -177,7 +177,7 @@ def test_without_inputs_it_applies_what_is_held(target, held):
     expected = model(ids).logits
     optimize(model, db=held, measure=False)
     with torch.no_grad():
-        # The three layers of the MLP are as wide as Q, K and V, so it takes some calls to see that guess fail.
+        # The three layers of the MLP are as wide as Q, K and V: some calls must show that guess wrong.
         for _ in range(3):
             assert_close(model(ids[:, :1]).logits, expected[:, :1], **close)
         with hits() as ran:
@@ -359,7 +359,7 @@ def test_it_leaves_no_mark_and_says_what_it_skipped(target, held, caplog):
         ({"model": len}, "takes a torch.nn.Module"),
         ({"example_inputs": "some text"}, "a tensor, a tuple, a dict or a function"),
         ({"tokens": []}, "tokens is empty"),
-        ({"tokens": range(0, 8)}, "tokens"),
+        ({"tokens": range(8)}, "tokens"),
         ({"tokens": "1..16"}, "values or a range"),
         ({"time": "soon"}, "positive duration"),
         ({"example_inputs": None, "time": "1m"}, "nothing is tuned"),

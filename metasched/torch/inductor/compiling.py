@@ -60,7 +60,7 @@ def compile_graph(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]
         raise InputError(f'backend="metasched" needs PyTorch 2.11 or later, and this is {torch.__version__}')
     rest = {name.replace("-", "_"): value for name, value in options.items()}
     db, autotune, mode = rest.pop("db", None), rest.pop("autotune", False), rest.pop("mode", None)
-    search = {name: rest.pop(name) for name in ("time", "trials") if name in rest}
+    search: dict[str, Any] = {name: rest.pop(name) for name in ("time", "trials") if name in rest}
     if unknown := sorted(rest.keys() - config.get_config_copy().keys()):
         raise InputError(
             f"unknown option {', '.join(unknown)}; use db, autotune, time, trials, mode, or one of Inductor's"
