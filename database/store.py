@@ -35,9 +35,9 @@ T = TypeVar("T")
 class Database:
     """A SQLite file or a PostgreSQL URL; by default `$METASCHED_DB`, else a file in the user's data folder.
 
-    Every write is committed before its method returns. In queries, `target` is a `Target`, `auto`,
-    `cuda:1`, a kind (`cpu`, `cuda`), an architecture or part of a model's name, and `filters` are any
-    of kind, batch, m, n, k, dtype, out_dtype and layout.
+    Every write is committed before its method returns. In queries, `workload` may be a TIR PrimFunc, as in
+    `tune`. `target` is a `Target`, `auto`, `cuda:1`, a kind (`cpu`, `cuda`), an architecture or part of a
+    model's name, and `filters` are any of kind, batch, m, n, k, dtype, out_dtype and layout.
 
     Once it is open, a call waits up to `patience` seconds for a server that has gone away.
     """
@@ -81,7 +81,7 @@ class Database:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def best(self, workload: Workload, target: str | Target = "auto") -> Record | None:
+    def best(self, workload: Workload | Any, target: str | Target = "auto") -> Record | None:
         """The best generated kernel, or None. Here `cpu` and `cuda` mean the local one, if any."""
         if target in ("cpu", "cuda"):
             with suppress(TargetError):
@@ -119,7 +119,7 @@ class Database:
 
     def trials(
         self,
-        workload: Workload | None = None,
+        workload: Workload | Any = None,
         target: str | Target | None = None,
         *,
         status: str | None = None,

@@ -14,7 +14,7 @@ from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.records import digest
 from metasched.target import Target
-from metasched.workload import KINDS, LAYOUTS, Workload, dtype_of, workload_from_description
+from metasched.workload import KINDS, LAYOUTS, Workload, as_workload, dtype_of, workload_from_description
 
 _SIZES = ("batch", "m", "n", "k")
 _COLUMNS = ("kind", *_SIZES, "dtype", "out_dtype", "layout")
@@ -82,9 +82,7 @@ def conditions(
     """On the `workloads` and `targets` tables. A filter that is None does not apply."""
     found: Conditions = [workloads.c.kind.in_(KINDS)]
     if workload is not None:
-        if not isinstance(workload, Workload):
-            raise InputError(f"a workload is a metasched.Matmul, not {workload!r}")
-        found.append(workloads.c.key == workload_key(workload))
+        found.append(workloads.c.key == workload_key(as_workload(workload)))
     if target is not None:
         found.append(_target_condition(target))
     for name, value in filters.items():

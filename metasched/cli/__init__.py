@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from metasched.cli import bench, bundle, db, doctor, export, report, sample, serve, shapes, tune
+from metasched.cli import bench, bundle, db, doctor, export, plan, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
 from metasched.version import VERSION
 from metasched.workers.imports import collect_rarely, keep_scikit_learn_out, keep_torch_out
@@ -20,6 +20,7 @@ for command in (
     tune.tune,
     bench.bench,
     shapes.shapes,
+    plan.plan,
     sample.sample,
     bundle.bundle,
     export.export,

@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 
 
 def bench(
-    file: Annotated[
-        Path, typer.Argument(help="A table with the columns m, n and k, such as benchmarks/suite_gpu.csv.")
-    ],
+    file: Annotated[Path, typer.Argument(help=opt.FORMATS)],
     groups: Annotated[
         list[str] | None, typer.Option("--group", help="Only this group; may be repeated.")
     ] = None,
     tokens: opt.Tokens = None,
+    tp: opt.Tp = 1,
+    layers: opt.Layers = "fused",
+    hidden_size: opt.HiddenSize = None,
+    top_k: opt.TopK = None,
     skip_bad_rows: opt.SkipBadRows = False,
     dtype: opt.DType = None,
     layout: opt.Layout = None,
@@ -43,7 +45,8 @@ def bench(
     json: opt.Json = False,
 ) -> None:
     """Tune every shape of a file and compare it with the vendor library. Resumes from the database."""
-    rows = rows_from((), file, tokens, skip_bad_rows, dtype=dtype, layout=layout)
+    reading = {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k}
+    rows = rows_from((), file, tokens, skip_bad_rows, reading, dtype=dtype, layout=layout)
     known = list(dict.fromkeys(row.group for row in rows if row.group))
     if unknown := [name for name in groups or () if name not in known]:
         raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")

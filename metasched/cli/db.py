@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from metasched.cli import db_upkeep
+from metasched.cli import db_show, db_upkeep
 from metasched.cli import options as opt
 from metasched.cli.db_options import (
     Only,
@@ -19,16 +19,13 @@ from metasched.cli.db_options import (
     shape_filters,
 )
 from metasched.cli.output import (
-    decisions_text,
     duration,
     note,
     number,
     print_json,
     print_table,
-    printable,
     ratio,
 )
-from metasched.errors import MetaschedError, summary
 from metasched.records import Record
 
 app = typer.Typer(help="Query, export, import and prune the stored trials.", no_args_is_help=True)
@@ -125,55 +122,7 @@ def stats(
     _print(summaries, json, ["workload", "target", "trials", "ok", "unverified", "races", "failures"], row)
 
 
-@app.command()
-def show(
-    trial_id: Annotated[int, typer.Argument(metavar="ID", help="From `db list` or `db best`.")],
-    db: opt.Db = None,
-    json: opt.Json = False,
-) -> None:
-    """One trial: its decisions, its trace and its generated source."""
-    with open_existing(db) as database:
-        record = database.trial(trial_id)
-    trace, source = _readable_trace(record), _source(record)
-    if json:
-        print_json([record.to_json() | {"trace": trace, "source": source}])
-        return
-    facts = {
-        "workload": record.workload,
-        "target": record.target,
-        "status": record.verdict + (f": {record.error}" if record.error else ""),
-        "time": record.seconds
-        and f"{duration(record.seconds)}, {number(record.tflops)} TFLOPS ({record.method})",
-        "space": record.space,
-        "decisions": decisions_text(record.decisions),
-        "stored": f"{record.created_at:%Y-%m-%d %H:%M:%S %Z} by {record.strategy}",
-        "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
-    }
-    print(f"trial {record.id}")
-    print(*(f"  {name + ':':<11}{printable(value)}" for name, value in facts.items() if value), sep="\n")
-    print(f"\ntrace:\n{trace}\n\nsource:\n{source or 'not available'}")
-
-
+app.command()(db_show.show)
 app.command()(db_upkeep.export)
 app.command("import")(db_upkeep.import_records)
 app.command()(db_upkeep.prune)
-
-
-def _readable_trace(record: Record) -> str:
-    from metasched.spaces.base import trace_as_python
-
-    try:
-        return trace_as_python(record.workload, record.trace)
-    except (RuntimeError, ValueError, TypeError) as error:
-        note(f"this TVM cannot replay the trace, so it is shown as stored ({summary(error, 200)})")
-        return record.trace
-
-
-def _source(record: Record) -> str | None:
-    from metasched.workers.builder_pool import build_record
-
-    try:
-        return build_record(record).source
-    except MetaschedError as error:
-        note(f"the source cannot be generated: {error}")
-        return None

@@ -43,8 +43,17 @@ SeqDims = Annotated[
 Pitch = Annotated[int | None, _option("From one stored row to the next.", _MEMORY)]
 Stride = Annotated[int | None, _option("From one matrix of the batch to the next.", _MEMORY)]
 
-FORMATS = "A table, JSON, a PyTorch TunableOp file, or a Hugging Face config.json."
-Tokens = Annotated[str | None, _option("For a config.json: the values of M, as in 1,16,2048.", _WORKLOAD)]
+FORMATS = (
+    "A table, JSON or trace of shapes; or a model's config.json, folder or name on the Hugging Face hub."
+)
+_MODEL = "Models"
+Tokens = Annotated[str | None, _option("The values or ranges of M, as in 1,16,2048 or 1..4096.", _MODEL)]
+Tp = Annotated[int, _option("Devices in tensor parallelism; the shapes are those of one.", _MODEL)]
+Layers = Annotated[
+    str, _option("fused: Q, K and V as one layer, as servers run them; separate: as in transformers.", _MODEL)
+]
+HiddenSize = Annotated[int | None, _option("For vLLM's configurations of experts.", _MODEL)]
+TopK = Annotated[int | None, _option("For those too: the experts that a token goes to.", _MODEL)]
 SkipBadRows = Annotated[bool, _option("Name bad rows, and go on without them.", _WORKLOAD, "--skip-bad-rows")]
 
 Target = Annotated[str, _option("auto, cpu, cuda or cuda:N.", _SEARCH)]

@@ -5,11 +5,13 @@ import sys
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
-from metasched.cli.output import decisions_text, duration, number, print_table, ratio
+from metasched.cli.output import decisions_text, duration, number, print_table, print_text, ratio
 from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.tuning.results import ManyResults, TuneResult
+
+_MOST_UNREACHED_ROWS = 100  # more would scroll the results away
 
 
 def print_outcome(outcome: "ManyResults", as_table: bool, beside_json: bool) -> None:
@@ -17,7 +19,7 @@ def print_outcome(outcome: "ManyResults", as_table: bool, beside_json: bool) -> 
         if as_table or len(outcome.counts) > 1:
             _print_totals(outcome)
         elif outcome.results:
-            print(_summary(*outcome.results.values()))
+            print_text(_summary(*outcome.results.values()))
 
 
 def _print_totals(outcome: "ManyResults") -> None:
@@ -34,10 +36,15 @@ def _print_totals(outcome: "ManyResults") -> None:
         return [workload, count, result.trials, *times, ratio(result.speedup), result.best.id, ending]
 
     header = ["workload", "count", "trials", "time", "vendor", "gain", "record", ""]
-    print_table(header, (row(*pair) for pair in outcome.counts.items()), header[1:-1])
+    listed = {*outcome.results, *outcome.failures}
+    if (unreached := len(outcome.counts) - len(listed)) <= _MOST_UNREACHED_ROWS:
+        listed, unreached = set(outcome.counts), 0
+    print_table(header, (row(*pair) for pair in outcome.counts.items() if pair[0] in listed), header[1:-1])
+    if unreached:
+        print_text(f"{unreached:,} more workloads were not reached in time; --json lists them")
     if (totals := outcome.totals())[0]:
         gains = [result.speedup for result in outcome.results.values() if result.speedup]
-        print(
+        print_text(
             f"\nweighted total: {duration(totals[0])} against the vendor's {duration(totals[1])}, "
             f"{ratio(totals[1] / totals[0])}; geometric mean {ratio(statistics.geometric_mean(gains))}; "
             f"tuned in {outcome.elapsed:.0f} s"

@@ -2,12 +2,11 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
 from typing import Any
 
-# A table's columns are as wide as these first rows need, so that a long one prints in flat memory.
-_ROWS_MEASURED = 1000
+from metasched.cli.tables import table_lines, terminal_width
 
 
 def print_json(objects: Iterable[Mapping[str, Any]]) -> None:
@@ -26,18 +25,19 @@ def printable(value: object) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[str] = ()) -> None:
-    """Never wraps or cuts a cell, so that the output can be searched and piped."""
-    lines = ([printable(cell) for cell in row] for row in chain([header], rows))
-    first = list(islice(lines, _ROWS_MEASURED))
-    widths = [max(map(len, column)) for column in zip(*first, strict=True)]
-    right = set(numeric)
-    for number, line in enumerate(chain(first, lines)):
-        widths = list(map(max, widths, map(len, line)))
-        cells = zip(header, line, widths, strict=True)
-        text = "  ".join(
-            cell.rjust(width) if name in right else cell.ljust(width) for name, cell, width in cells
+    cells = ([printable(cell) for cell in row] for row in rows)
+    for line, is_header in table_lines(header, cells, set(numeric), terminal_width()):
+        print(f"\033[1m{line}\033[0m" if is_header and sys.stdout.isatty() else line)
+
+
+def print_text(text: str, indent: int = 2) -> None:
+    """On a terminal it wraps between words."""
+    width = terminal_width()
+    for line in text.split("\n"):
+        wrapped = width and textwrap.fill(
+            line, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
         )
-        print(f"\033[1m{text.rstrip()}\033[0m" if number == 0 and sys.stdout.isatty() else text.rstrip())
+        print(wrapped or line)
 
 
 def note(text: str) -> None:

@@ -6,14 +6,19 @@ from typing import Annotated
 import typer
 
 from metasched.cli import options as opt
-from metasched.cli.output import print_json, print_table
+from metasched.cli.output import note, print_json, print_table
 from metasched.cli.workloads import rows_from
 from metasched.shape_files import count_workloads
+from metasched.workload import Matmul
 
 
 def shapes(
     file: Annotated[Path, typer.Argument(help=opt.FORMATS)],
     tokens: opt.Tokens = None,
+    tp: opt.Tp = 1,
+    layers: opt.Layers = "fused",
+    hidden_size: opt.HiddenSize = None,
+    top_k: opt.TopK = None,
     skip_bad_rows: opt.SkipBadRows = False,
     dtype: opt.DType = None,
     out_dtype: opt.OutDType = None,
@@ -25,12 +30,13 @@ def shapes(
     scaling: opt.Scaling = None,
     json: opt.Json = False,
 ) -> None:
-    """Show the workloads that a file holds, with duplicates merged. Options fill in what it does not say."""
+    """Show the workloads of a file or a model, with duplicates merged. Options fill in what it omits."""
     rows = rows_from(
         (),
         file,
         tokens,
         skip_bad_rows,
+        {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k},
         dtype=dtype,
         out_dtype=out_dtype,
         layout=layout,
@@ -41,9 +47,19 @@ def shapes(
         scaling=scaling,
     )
     counts = count_workloads(rows)
+    assumed: dict[Matmul, dict[str, None]] = {workload: {} for workload in counts}
+    for row in rows:
+        assumed[row.workload] |= dict.fromkeys(row.defaults)
     if json:
-        print_json({"workload": workload.describe(), "count": count} for workload, count in counts.items())
+        print_json(
+            {"workload": workload.describe(), "count": count, "defaults": list(assumed[workload])}
+            for workload, count in counts.items()
+        )
     else:
         print_table(
             ["count", "workload"], ([count, workload] for workload, count in counts.items()), ["count"]
         )
+    for name, value in (("dtype", "f32"), ("layout", "nn")):
+        if many := sum(name in names for names in assumed.values()):
+            which = f" for {many} of {len(counts)} workloads" * (many < len(counts))
+            note(f"note: the file gives no {name}{which}; {value} is the default (--{name})")

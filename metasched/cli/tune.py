@@ -13,7 +13,7 @@ from metasched.cli.output import print_json
 from metasched.cli.progress import show_progress
 from metasched.cli.workloads import rows_from, with_passes
 from metasched.errors import InputError, TuningError
-from metasched.hardware import local_gpus, resolve_target
+from metasched.hardware import device_memory_bytes, local_gpus, resolve_target
 from metasched.shape_files import count_workloads
 from metasched.tuning.options import LEAST_SECONDS, SearchOptions
 
@@ -25,6 +25,10 @@ def tune(
     ] = None,
     file: Annotated[Path | None, typer.Option("--from", help=opt.FORMATS)] = None,
     tokens: opt.Tokens = None,
+    tp: opt.Tp = 1,
+    layers: opt.Layers = "fused",
+    hidden_size: opt.HiddenSize = None,
+    top_k: opt.TopK = None,
     skip_bad_rows: opt.SkipBadRows = False,
     dtype: opt.DType = None,
     out_dtype: opt.OutDType = None,
@@ -71,6 +75,7 @@ def tune(
         file,
         tokens,
         skip_bad_rows,
+        {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k},
         dtype=dtype,
         out_dtype=out_dtype,
         layout=layout,
@@ -115,8 +120,9 @@ def tune(
     # Before the database is created. A cluster's devices are known only once it is joined.
     if ray is None:
         device = resolve_target(target)
+        memory_bytes = device_memory_bytes(device)
         for workload in counts:
-            check_workload(workload, device)
+            check_workload(workload, device, memory_bytes)
     with Tuner(target, db, timeout=timeout, ray=ray, all_gpus=all_gpus) as tuner:
         title = f"{f'{len(counts)} workloads' if len(counts) > 1 else next(iter(counts))} on {tuner.target}"
         with show_progress(

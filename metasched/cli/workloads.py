@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from metasched.cli.output import note
 from metasched.errors import InputError
-from metasched.shape_files import ShapeRow, read_shapes
+from metasched.shape_files import Reading, ShapeRow, read_rows
 from metasched.workload import Matmul
 from metasched.workload.derived import backward, buckets, truncated
 from metasched.workload.shape_text import parse_sizes
@@ -22,19 +23,41 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def rows_from(
-    shapes: Sequence[str], file: Path | None, tokens: str | None, skip_bad_rows: bool, **options: Any
+    shapes: Sequence[str],
+    file: Path | None,
+    tokens: str | None,
+    skip_bad_rows: bool,
+    how: Mapping[str, Any],
+    **options: Any,
 ) -> list[ShapeRow]:
-    """`options` are arguments of `Matmul`; those that the user did not give are None."""
+    """`how` are fields of `Reading`. `options` are those of `Matmul`, and None where the user gave none."""
     if not shapes and file is None:
         raise InputError("give a shape such as 512x512x512, or --from FILE")
-    if tokens and file is None:
-        raise InputError("--tokens is for a model's config.json; name one with --from")
-    if tokens and not re.fullmatch(r" *[1-9][0-9]{0,9}( *, *[1-9][0-9]{0,9})* *", tokens):
-        raise InputError(f"--tokens takes positive whole numbers such as 1,16,2048, not {tokens!r}")
+    reading = Reading(str(file), _given(options), _parse_tokens(tokens) if tokens else (), **how)
     rows = [ShapeRow(workload_from(shape, **options)) for shape in shapes]
-    counts = list(dict.fromkeys(map(int, tokens.split(",")))) if tokens else []
-    rows += read_shapes(file, tokens=counts, skip_bad_rows=skip_bad_rows, **_given(options)) if file else []
-    return [replace(row, workload=bucket) for row in rows for bucket in buckets(row.workload)]
+    if file is None:
+        reading.refuse_options_for_models("name one with --from")
+    else:
+        rows += read_rows(reading, skip_bad_rows)
+    for text in reading.notes:
+        note(f"note: {text}")
+    return [each for row in rows for each in _in_buckets(row)]
+
+
+def _in_buckets(row: ShapeRow) -> list[ShapeRow]:
+    return [replace(row, workload=each) for each in buckets(row.workload)] if row.workload.min_m else [row]
+
+
+def _parse_tokens(text: str) -> list[int | range]:
+    found: list[int | range] = []
+    for part in text.split(","):
+        match = re.fullmatch(r" *([1-9][0-9]{0,9}) *(?:\.\. *([1-9][0-9]{0,9}) *)?", part)
+        if match is None or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(
+                f"--tokens takes positive whole numbers and ranges, as in 1,16,2048 or 1..4096; not {text!r}"
+            )
+        found.append(range(int(match[1]), int(match[2]) + 1) if match[2] else int(match[1]))
+    return list(dict.fromkeys(found))
 
 
 def with_passes(
@@ -43,6 +66,8 @@ def with_passes(
     """Each row truncated to the sequence length, and followed by its gradients' products."""
     if seq_dims and seq_len is None:
         raise InputError("--seq-dims says what --seq-len truncates; give that too")
+    if seq_len is None and not gradients:
+        return list(rows)
     found = []
     for row in rows:
         forward = row.workload if seq_len is None else truncated(row.workload, seq_len, seq_dims or "m")

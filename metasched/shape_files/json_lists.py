@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any
 
 from metasched.errors import InputError
-from metasched.shape_files.rows import RawRows, column_name
+from metasched.shape_files.rows import UNKNOWN_FORMAT, RawRows, column_name
 
 _GAP = re.compile(r"(?:[\s,\x1a]|#[^\n]*|//[^\n]*)*+")
+# A log's line may open with a bracket too, as in [INFO] or [2026-01-01 ...].
+_OPENING = re.compile(r"\{|\[(?![A-Za-z]|[0-9]+[-:/])")
+# A line that goes on with the value above it, where JSON Lines would start another.
+_CONTINUATION = re.compile(r'\s*(?:["}\]]|\{\s*\n)|\n*[ \t]+[^\s{\[]')
 _LIST_KEYS = ("workloads", "shapes")
 
 
 def looks_like_json(text: str) -> bool:
-    return text.startswith(("{", "["), _skip(text, 0))
+    return bool(_OPENING.match(text, _skip(text, 0)))
 
 
 def _skip(text: str, position: int) -> int:
@@ -37,15 +41,28 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            value = InputError(f"not valid JSON ({getattr(error, 'msg', 'too large')})")
-            # In JSON Lines the next line is a fresh start; inside an array nothing is.
-            position, in_array = len(text) if in_array else text.find("\n", position) + 1 or len(text), False
+            start, position = position, text.find("\n", position) + 1 or len(text)
+            # In JSON Lines the next line is a fresh start. Inside a longer value nothing is.
+            if in_array or _CONTINUATION.match(text, position) or text[start:position].rstrip()[-1] in "[{":
+                position, in_array = len(text), False
+            cause = "too large"
+            if isinstance(error, json.JSONDecodeError):
+                place = min(
+                    error.pos, len(text[:position].rstrip()) if position == len(text) else position - 1
+                )
+                line, counted = line + text.count("\n", start, place), place
+                cause = f"{error.msg.removesuffix(' at')} at column {place - text.rfind(chr(10), 0, place)}"
+            value = InputError(f"not valid JSON ({cause})")
         yield line, value
     if in_array:
         yield line, InputError("the array is not closed; the file may be cut short")
 
 
 def json_rows(values: list[tuple[int, Any]]) -> RawRows:
+    if values and not any(map(_may_hold_workloads, (value for _, value in values))):
+        raise InputError(
+            f"this JSON has no m, n and k, no list of workloads and no model_type, so {UNKNOWN_FORMAT}"
+        )
     for line, value in values:
         listed = [
             value[key] for key in _LIST_KEYS if isinstance(value, dict) and isinstance(value.get(key), list)
@@ -54,6 +71,11 @@ def json_rows(values: list[tuple[int, Any]]) -> RawRows:
             yield f"line {line}", partial(_named_values, value)
         for index, item in enumerate(listed[0] if listed else (), 1):
             yield f"entry {index} of the list at line {line}", partial(_named_values, item)
+
+
+def _may_hold_workloads(value: Any) -> bool:
+    keys = {"m", "n", "k", "shape", "workload", *_LIST_KEYS}
+    return not isinstance(value, dict) or not keys.isdisjoint(map(column_name, value))
 
 
 def _named_values(value: Any) -> dict[str, Any]:

@@ -1,19 +1,31 @@
 """From named values to a workload: the one place where every format's rows are read."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.workload import Matmul
+from metasched.workload.dtypes import known_dtype
 from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
 _FLAGS = ("accumulate", "bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")
-COLUMNS = (*_NUMBERS, *_FLAGS, "shape", "dtype", "out_dtype", "layout", "epilogue", "precision", "group")
-COLUMNS += ("weights", "scaling")
+COLUMNS = (
+    *_NUMBERS,
+    *_FLAGS,
+    "shape",
+    "dtype",
+    "out_dtype",
+    "layout",
+    "epilogue",
+    "precision",
+    "group",
+    "weights",
+    "scaling",
+)
 _ALIASES = {
     **dict.fromkeys(("b", "batch_size", "batch_count"), "batch"),
     **dict.fromkeys(("q_dtype_w", "in_dtype", "data_type"), "dtype"),
@@ -24,6 +36,19 @@ _ALIASES = {
 }
 _TRUTH = {**dict.fromkeys(("1", "true", "yes", "t"), True), **dict.fromkeys(("0", "false", "no", "n"), False)}
 
+# Words in a column's title, and values in its cells, which suggest that it changes the product.
+_TELLING_TITLE = re.compile(
+    r"type|trans(?!f)|layout|major|activ|epilog|bias|alpha|beta|scal|quant|precision|stride|batch|expert|spars"
+    r"|relu|gelu|silu|fp\d|(?:^|_)(?:act|order|format|fmt|ld[a-e]|op_?[ab]|t[ab]|groups|top_?k|bits)(?:_|$)"
+)
+_TELLING_VALUES = {"relu", "gelu", "silu", "swiglu", "nn", "nt", "tn", "tt", "tf32", "int4"}
+_ROWS_LOOKED_AT = 100
+OF_A_MODEL = "Of a model"  # a key that no column has, since their names are in lower case
+UNKNOWN_FORMAT = (
+    "its format is unknown. Known are tables and JSON lists of shapes, models' configs, PyTorch's profiler "
+    "traces and TunableOp files, cuBLASLt logs, hipblaslt-bench and CUTLASS tables, and vLLM's configurations"
+)
+
 # Where a row stands, and a function that gives its values by name or raises an InputError.
 RawRows = Iterator[tuple[str, Callable[[], Mapping[str, Any]]]]
 
@@ -33,6 +58,73 @@ class ShapeRow:
     workload: Matmul
     group: str = ""
     count: int = 1
+    defaults: tuple[str, ...] = field(default=(), compare=False)  # what neither file nor options gave
+    of_a_model: bool = field(default=False, compare=False)
+
+
+@dataclass
+class Reading:
+    """What to read, the options of `read_shapes`, and notes on what was assumed or left out."""
+
+    source: str
+    defaults: Mapping[str, Any]
+    tokens: Sequence[int | range] = ()
+    tp: int = 1
+    layers: str = "fused"
+    hidden_size: int | None = None
+    top_k: int | None = None
+    usual_tokens: Sequence[int] = ()  # for a model, if `tokens` is empty
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "hidden_size", "top_k"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name))
+        if self.layers not in ("fused", "separate"):
+            raise InputError(f"layers must be fused or separate, not {self.layers!r}")
+        for each in self.tokens:
+            if not isinstance(each, range):
+                whole_number("tokens", each)
+            elif not each or each.step != 1 or each.start < 1:
+                raise InputError(
+                    f"a range of tokens runs upwards from 1 or more in steps of 1, not as {each}"
+                )
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def refuse_options_for_models(self, remedy: str = "this is not one") -> None:
+        for name, given in (("tokens", self.tokens), ("tp", self.tp > 1), ("layers", self.layers != "fused")):
+            if given:
+                raise InputError(f"--{name} is for a model's config.json; {remedy}")
+
+
+class IgnoredColumns:
+    """Watches the rows for what would make them another product than the one that is read."""
+
+    def __init__(self) -> None:
+        self._telling: dict[str, bool] = {}
+        self._rows, self._blas_letters = 0, False
+
+    def look_at(self, cells: Mapping[str, Any]) -> Mapping[str, Any]:
+        self._rows += 1
+        for name in cells:
+            if name in COLUMNS or cells[name] in (None, ""):
+                continue
+            if name not in self._telling or (self._rows <= _ROWS_LOOKED_AT and not self._telling[name]):
+                value = str(cells[name]).lower().partition(":")[0]
+                self._telling[name] = bool(
+                    _TELLING_TITLE.search(name) or value in _TELLING_VALUES or known_dtype(value)
+                )
+        self._blas_letters |= cells.get("trans_a") in ("N", "T", "n", "t")
+        return cells
+
+    def warnings(self) -> Iterator[str]:
+        if names := [name or "one without a title" for name, telling in self._telling.items() if telling]:
+            yield f"these columns are ignored, but look as if they change the product: {', '.join(names)}"
+        if self._blas_letters:
+            yield "it is read as row-major; if its N and T are a column-major BLAS's, swap m with n, A with B"
 
 
 def column_name(title: str) -> str:
@@ -43,6 +135,10 @@ def column_name(title: str) -> str:
 def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
     if ranged := re.fullmatch(r"\s*([0-9]+)\s*\.\.\s*([0-9]+)\s*", str(cells.get("m"))):
         cells = {**cells, "min_m": ranged[1], "m": ranged[2]}
+    if str(cells.get("bias")).strip().isdecimal() and int(cells["bias"]) > 1:  # some lists give its length
+        if int(cells["bias"]) != typed_number("n", cells.get("n") or cells["bias"]):
+            raise InputError(f"bias must be true, false or the length N, not {cells['bias']!r}")
+        cells = {**cells, "bias": True}
     values = {
         name: _typed(name, cell) for name, cell in cells.items() if name in COLUMNS and cell not in (None, "")
     }
@@ -63,7 +159,8 @@ def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
         raise InputError(f"per-tensor scales are for fp8, not {workload.dtype}")
     if flags.get("bias") and "bias" not in workload.epilogue:
         workload = replace(workload, epilogue=("bias", *workload.epilogue))
-    return ShapeRow(workload, group, count)
+    assumed = tuple(name for name in ("dtype", "layout") if name not in values and name not in defaults)
+    return ShapeRow(workload, group, count, assumed, cells.get(OF_A_MODEL) is True)
 
 
 def _typed(name: str, cell: Any) -> Any:
@@ -75,6 +172,8 @@ def _typed(name: str, cell: Any) -> Any:
 
 
 def typed_number(name: str, value: Any) -> int:
+    if type(value) is int or (type(value) is str and len(value) < 20 and value.isascii() and value.isdigit()):
+        return int(value)
     cell = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     # 4.096E+03 has every digit, but 1.43E+04 may be what a spreadsheet made of 14336.
     if (match := re.fullmatch(r"([0-9])\.?([0-9]{0,20})[eE]\+?([0-9]{1,2})", cell)) and len(match[2]) >= int(

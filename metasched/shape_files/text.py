@@ -2,7 +2,9 @@
 
 import codecs
 import csv
+import gzip
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from metasched.errors import InputError
 
 MAX_FILE_BYTES, MAX_ROWS = 16 << 20, 50_000
+MAX_TRACE_BYTES = 1 << 30  # a trace repeats a few products many times
 _LONGEST_LINE = 100_000
 DELIMITERS = ",;\t|"
 _MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
@@ -27,14 +30,19 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, long_if_it_has: Iterable[str] = ()) -> str:
+    """`long_if_it_has` are the marks of traces, which may be far longer than lists."""
+    limit, what = MAX_FILE_BYTES, "a list of shapes"
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a list of shapes")
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            data = file.read(limit + 1)
+            if len(data) > limit and any(mark.encode() in data for mark in long_if_it_has):
+                limit, what = MAX_TRACE_BYTES, "a trace"
+                data += file.read(limit + 1 - len(data))
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for {what}")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"

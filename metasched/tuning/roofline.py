@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,10 @@ from metasched.workload import DType, Workload, kind_part
 # Multiply-adds of one multiprocessor in a cycle, dense: 16-bit on tensor cores, float32, float64.
 # Other inputs on tensor cores scale from the first by their size.
 _GPU_RATES = {80: (1024, 64, 64), 86: (512, 128, 2), 89: (512, 128, 2), 90: (2048, 128, 128)}
+# The cards that run at those rates. Others of the same architectures are cut down, an H20 to a quarter.
+_FULL_RATE = re.compile(r"\b(A100|A10|A40|L4|L40S|H100|H200|GH200)\b")
+# A kernel cannot be launched, filled and drained in less.
+LAUNCH_SECONDS = {"cuda": 2.2e-6, "cpu": 3e-6}
 # For reports that are made away from the GPU: the top clock in MHz, and the memory's GB/s, by driver's name.
 _NOMINAL = {
     "NVIDIA A100-SXM4-40GB": (1410, 1555),
@@ -60,7 +65,7 @@ class Roofline:
                 probe.stop()
             measured._remember()
             return measured
-        if target.sm not in _GPU_RATES:
+        if target.sm not in _GPU_RATES or not _FULL_RATE.search(target.model):
             return None
         from metasched.runtime.cuda_driver import gpu_attribute
 
@@ -104,8 +109,20 @@ class Roofline:
         """For the workload's dtype."""
         return 2 * self._multiply_adds_a_cycle(workload) * self.target.cores * self.cycles_per_second
 
+    def compute_seconds(self, workload: Workload) -> float:
+        return workload.flops / self.peak_flops(workload)
+
+    def memory_seconds(self, workload: Workload) -> float:
+        return workload.bytes_moved / self.bytes_per_second
+
     def least_seconds(self, workload: Workload) -> float:
-        return max(workload.flops / self.peak_flops(workload), workload.bytes_moved / self.bytes_per_second)
+        return max(self.compute_seconds(workload), self.memory_seconds(workload))
+
+    def bound(self, workload: Workload) -> str:
+        """What takes longest: `compute`, `memory`, or the `launch` itself."""
+        times = {"compute": self.compute_seconds(workload), "memory": self.memory_seconds(workload)}
+        times["launch"] = LAUNCH_SECONDS[self.target.kind]
+        return max(times, key=times.__getitem__)
 
 
 def _peaks_file(target: Target) -> Path:

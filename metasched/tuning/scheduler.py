@@ -1,14 +1,16 @@
 """Shares one time budget among many workloads."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 
 from metasched.errors import MachineError, TuningError
+from metasched.target import Target
 from metasched.tuning.final import expected_race_seconds
 from metasched.tuning.job import Job
 from metasched.tuning.results import TuneResult
+from metasched.workload import Workload
 
 _TRIALS_A_TURN = {"cpu": 8, "cuda": 16}
 # A turn ends only after its batch's first kernel is built, and a command has yet to exit.
@@ -17,6 +19,11 @@ _OVERRUN_SECONDS = 1.5
 _BALANCE = {"cpu": 10, "cuda": 200}
 
 Outcome = TuneResult | TuningError
+
+
+def rough_work(workload: Workload, target: Target) -> int:
+    """Orders workloads that have no time yet."""
+    return max(workload.flops, _BALANCE[target.kind] * workload.bytes_moved)
 
 
 @dataclass(eq=False)
@@ -50,26 +57,36 @@ class _Standing:
         """Those with no kernel come first, by weight. Then, the time that a turn may take off the total."""
         workload, search, best = self.job.task.workload, self.job.search, self.best
         if best is None:
-            work = max(workload.flops, _BALANCE[self.job.task.target.kind] * workload.bytes_moved)
+            work = rough_work(workload, self.job.task.target)
             return self.trials < 64, self.count * work * (self.trials < 64)
         # A vendor library that is ahead proves that there is more to find.
         behind = max(0.0, 1 - search.baseline.seconds / best) if search and search.baseline else 0.0
         return False, self.count * best * (self.recent_gain + (0.5 + 8 * behind) / self.trials)
 
 
-def share_budget(jobs: Mapping[Job, int], trials: int, deadline: float) -> dict[Job, Outcome]:
+def share_budget(
+    jobs: Mapping[Job, int], trials: int, deadline: float, fresh: Iterable[tuple[Job, int]] = ()
+) -> dict[Job, Outcome]:
     """Searches and races, one job after another if there is no deadline.
 
     With one, each turn of a few trials goes where the sum of count x time is likely to fall most. When only
     the races' time is left, the job with the least to gain runs its race, and what that did not need goes to
     the others. A job that the time did not reach has no outcome.
+
+    `fresh` are further jobs with their counts, which have no trials yet, heaviest first. Each is drawn only
+    when the one before it has begun, so that those which are never reached cost nothing.
     """
     if math.isinf(deadline):
-        return {job: _conclude(job, trials) for job in jobs}
+        return {job: _conclude(job, trials) for job in {**jobs, **dict(fresh)}}
     most_for_races = (deadline - monotonic()) / 2
     outcomes = {job: _conclude(job) for job in jobs if job.trials >= trials}
     waiting = [_Standing(job, count) for job, count in jobs.items() if job not in outcomes]
-    while waiting:
+    fresh = iter(fresh)
+    while True:
+        if all(each.trials for each in waiting) and (drawn := next(fresh, None)):
+            waiting.append(_Standing(*drawn))
+        if not waiting:
+            break
         chosen = max(waiting, key=_Standing.priority)
         races = sum(each.race_seconds for each in waiting if each.job.search or each is chosen)
         end = deadline - min(races + _OVERRUN_SECONDS, most_for_races)

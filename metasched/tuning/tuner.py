@@ -1,5 +1,6 @@
 """Tuning as users start it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from metasched.target import Target
 from metasched.tuning.job import Job
 from metasched.tuning.options import SearchOptions
 from metasched.tuning.results import ManyResults, Progress, TuneResult
-from metasched.tuning.scheduler import share_budget
+from metasched.tuning.scheduler import rough_work, share_budget
 from metasched.tuning.task import TuningTask
 from metasched.workload import Workload, as_workload
 
@@ -123,13 +124,20 @@ class Tuner:
         cases = {
             case: count for workload, count in counts.items() for case in options.special_cases(workload)
         }
-        jobs = {self._job(workload, options, progress): count for workload, count in (cases | counts).items()}
-        outcomes = share_budget(jobs, options.trials, start + options.seconds)
-        ended = {
-            job.task.workload: outcomes[job]
-            for job in jobs
-            if job in outcomes and job.task.workload in counts
-        }
+        wanted = cases | counts
+        for workload in wanted:
+            self.check(workload)
+        # A time limit may reach only a few of thousands, so a new workload gets its job when its turn comes.
+        begun = set(self.database.workloads(self.target)) if math.isfinite(options.seconds) else wanted.keys()
+        jobs = {self._job(each, options, progress): count for each, count in wanted.items() if each in begun}
+        new = sorted(
+            (each for each in wanted if each not in begun),
+            key=lambda each: -wanted[each] * rough_work(each, self.target),
+        )
+        fresh = ((self._job(each, options, progress), wanted[each]) for each in new)
+        outcomes = share_budget(jobs, options.trials, start + options.seconds, fresh)
+        reached = {job.task.workload: outcome for job, outcome in outcomes.items()}
+        ended = {workload: reached[workload] for workload in counts if workload in reached}
         results = {workload: each for workload, each in ended.items() if isinstance(each, TuneResult)}
         failures = {workload: str(each) for workload, each in ended.items() if workload not in results}
         return ManyResults(dict(counts), results, failures, monotonic() - start)

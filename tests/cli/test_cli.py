@@ -1,5 +1,6 @@
 """The command line, as separate processes."""
 
+import json
 import os
 import pty
 import re
@@ -54,6 +55,25 @@ def test_show_rebuilds_the_source_when_the_cache_is_empty(tuned, tmp_path):
         "matmul_nt_f16_24x40x32_bias_relu",
     ):
         assert part in shown
+
+
+def test_show_gives_the_races_time_and_each_part_alone(tuned):
+    db, result = tuned
+    show = ("db", "show", result["best"]["id"], "--db", db)
+    (shown,) = run_json(*show, "--summary")
+    assert shown.items() >= result["best"].items() and shown.keys().isdisjoint({"trace", "source"})
+    summary = run(*show, "--summary").stdout
+    assert f"NumPy; gain {result['speedup']:.2f}x" in summary and "bound by" in summary
+    assert len(summary.splitlines()) < 15
+    source = run(*show, "--source").stdout
+    assert "define" in source and "sch.vectorize(" not in source and "source:" not in source
+
+
+def test_shapes_says_which_values_were_defaults(tmp_path):
+    (file := tmp_path / "shapes.csv").write_text("m,n,k,dtype\n1,2,3,f16\n4,5,6,\n")
+    done = run("shapes", file, "--json")
+    assert [each["defaults"] for each in json.loads(done.stdout)] == [["layout"], ["dtype", "layout"]]
+    assert "no dtype for 1 of 2 workloads; f32 is the default" in done.stderr
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["db", "best"]])

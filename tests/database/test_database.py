@@ -248,3 +248,15 @@ def test_32_processes_create_and_write_one_database_together(any_db):
             range(160)
         )
         assert [(each.trials, each.races) for each in database.stats(target=H100)] == [(1, 32)]
+
+
+def test_queries_take_a_prim_func():
+    from tir_functions import row_sum
+
+    from metasched.workload import as_workload
+
+    with Database(":memory:") as database:
+        record = add(database, 1, 1.0, H100, as_workload(row_sum()))
+        assert database.best(row_sum(), H100).id == record.id
+        assert [each.id for each in database.trials(row_sum())] == [record.id]
+        assert database.trials(row_sum(rows=8)) == []

@@ -79,6 +79,14 @@ def test_a_workload_that_cannot_be_set_up_leaves_the_time_to_the_others(cpu, mon
     assert (str(failure), trials >= 8 * 15) == ("cannot set up", True)
 
 
+def test_workloads_that_the_time_does_not_reach_cost_no_query(cpu, db, monkeypatch):
+    workloads, asked, count_trials = [Matmul(8, 8, k) for k in range(1, 201)], set(), Database.count_trials
+    monkeypatch.setattr(Database, "count_trials", lambda *given: asked.add(given[1]) or count_trials(*given))
+    with metasched.Tuner(cpu, db) as tuner:
+        outcome = tuner.tune_many(workloads, time=0.01, spaces=[Planted(["none"])])
+    assert list(outcome.results) == workloads[-1:] and asked <= set(workloads[-2:])
+
+
 def test_a_file_is_merged_tuned_and_summed(target, db, tmp_path):
     (file := tmp_path / "layers.csv").write_text("m,n,k,count\n32,32,32,3\n16,48,8,\n32,32,32,2\n")
     arguments = ("tune", "--from", file, "--target", target.kind, "--strategy", "evolutionary", "--db", db)
