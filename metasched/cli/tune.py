@@ -13,7 +13,7 @@ from metasched.cli.output import print_json
 from metasched.cli.progress import show_progress
 from metasched.cli.workloads import rows_from, with_passes
 from metasched.errors import InputError, TuningError
-from metasched.hardware import device_memory_bytes, local_gpus, resolve_target
+from metasched.hardware import local_gpus, resolve_target
 from metasched.shape_files import count_workloads
 from metasched.tuning.options import LEAST_SECONDS, SearchOptions
 
@@ -114,15 +114,12 @@ def tune(
         tune_on_server(server, counts, target, settings | {"timeout": timeout}, json, many=file is not None)
         return
 
-    from metasched.measure.preflight import check_workload
+    from metasched.measure.preflight import check_largest
     from metasched.tuning.tuner import Tuner
 
     # Before the database is created. A cluster's devices are known only once it is joined.
     if ray is None:
-        device = resolve_target(target)
-        memory_bytes = device_memory_bytes(device)
-        for workload in counts:
-            check_workload(workload, device, memory_bytes)
+        check_largest(counts, resolve_target(target))
     with Tuner(target, db, timeout=timeout, ray=ray, all_gpus=all_gpus) as tuner:
         title = f"{f'{len(counts)} workloads' if len(counts) > 1 else next(iter(counts))} on {tuner.target}"
         with show_progress(

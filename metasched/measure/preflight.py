@@ -1,11 +1,16 @@
 """Checks that come before any trial, so that a fault of the machine is not stored as a kernel's."""
 
+import heapq
+from collections.abc import Iterable
+
 from metasched.compiler.nvrtc import include_folders, nvrtc_version
 from metasched.errors import InputError, TargetError, ToolchainError
 from metasched.hardware import device_memory_bytes, host_cpu, local_gpu
 from metasched.target import Target
 from metasched.version import check_tvm
 from metasched.workload import Workload
+
+_CHECKED_AT_ONCE = 1000
 
 
 def check_cuda_compiler() -> None:
@@ -30,3 +35,10 @@ def check_workload(workload: Workload, target: Target, memory_bytes: int | None 
             f"tuning {workload} takes {needed / 2**30:.1f} GiB for operands and references, "
             f"and the device has {available / 2**30:.1f} GiB; use a smaller shape"
         )
+
+
+def check_largest(workloads: Iterable[Workload], target: Target, memory_bytes: int | None = None) -> None:
+    """A long list would take seconds to check. Each of the rest is checked when its turn comes."""
+    available = memory_bytes or device_memory_bytes(target)
+    for workload in heapq.nlargest(_CHECKED_AT_ONCE, workloads, key=lambda each: each.rough_bytes):
+        check_workload(workload, target, available)

@@ -34,6 +34,7 @@ _ALIASES = {
     "transa": "trans_a",
     "transb": "trans_b",
 }
+_RANGE = re.compile(r"\s*([0-9]+)\s*\.\.\s*([0-9]+)\s*")
 _TRUTH = {**dict.fromkeys(("1", "true", "yes", "t"), True), **dict.fromkeys(("0", "false", "no", "n"), False)}
 
 # Words in a column's title, and values in its cells, which suggest that it changes the product.
@@ -133,12 +134,13 @@ def column_name(title: str) -> str:
 
 
 def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
-    if ranged := re.fullmatch(r"\s*([0-9]+)\s*\.\.\s*([0-9]+)\s*", str(cells.get("m"))):
+    if ranged := _RANGE.fullmatch(str(cells.get("m"))):
         cells = {**cells, "min_m": ranged[1], "m": ranged[2]}
-    if str(cells.get("bias")).strip().isdecimal() and int(cells["bias"]) > 1:  # some lists give its length
-        if int(cells["bias"]) != typed_number("n", cells.get("n") or cells["bias"]):
-            raise InputError(f"bias must be true, false or the length N, not {cells['bias']!r}")
-        cells = {**cells, "bias": True}
+    if (bias := cells.get("bias")) and (text := str(bias).strip())[:1].isdigit() and text not in _TRUTH:
+        length = typed_number("bias", bias)  # some lists give its length
+        if length > 1 and length != typed_number("n", cells.get("n") or length):
+            raise InputError(f"bias must be true, false or the length N, not {bias!r}")
+        cells = {**cells, "bias": length > 0}
     values = {
         name: _typed(name, cell) for name, cell in cells.items() if name in COLUMNS and cell not in (None, "")
     }

@@ -81,7 +81,8 @@ def _bare_shapes(text: str) -> RawRows:
 
 def _tools_titles(header: Record) -> list[str]:
     """hipblaslt-bench puts a solution's number, as `[0]:`, before the first."""
-    return [re.sub(r"^\[[0-9]+\]:?", "", title).lower().replace(" ", "_") for title in header.cells]
+    titles = (re.sub(r"^\[[0-9]+\]:?", "", title).lower().replace(" ", "_") for title in header.cells)
+    return [re.sub("^(trans|scale|amax|operation)_", r"\1", title) for title in titles]
 
 
 def _tools_rows(titles: list[str], rows: Iterator[Record], read: _Reader) -> RawRows:
@@ -90,7 +91,8 @@ def _tools_rows(titles: list[str], rows: Iterator[Record], read: _Reader) -> Raw
     for row in rows:
         if {"m", "n", "k"} <= set(again := _tools_titles(row)):
             titles = again
-        elif sum(map(bool, row.cells)) > 4:  # shorter lines are the tool's remarks
+        # Short lines are the tool's remarks, unless they start as a row does.
+        elif sum(map(bool, row.cells)) > 4 or re.fullmatch("[NT]|[0-9]+", row.cells[0]):
             values = partial(_tools_values, titles, row.cells, read)
             try:
                 key = repr(values())

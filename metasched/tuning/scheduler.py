@@ -23,7 +23,7 @@ Outcome = TuneResult | TuningError
 
 def rough_work(workload: Workload, target: Target) -> int:
     """Orders workloads that have no time yet."""
-    return max(workload.flops, _BALANCE[target.kind] * workload.bytes_moved)
+    return max(workload.flops, _BALANCE[target.kind] * workload.rough_bytes)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from metasched.durations import parse_seconds
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
 from metasched.measure.pools import local_pools
-from metasched.measure.preflight import check_workload
+from metasched.measure.preflight import check_largest, check_workload
 from metasched.target import Target
 from metasched.tuning.job import Job
 from metasched.tuning.options import SearchOptions
@@ -125,8 +125,7 @@ class Tuner:
             case: count for workload, count in counts.items() for case in options.special_cases(workload)
         }
         wanted = cases | counts
-        for workload in wanted:
-            self.check(workload)
+        check_largest(wanted, self.target, self._pools.memory_bytes)
         # A time limit may reach only a few of thousands, so a new workload gets its job when its turn comes.
         begun = set(self.database.workloads(self.target)) if math.isfinite(options.seconds) else wanted.keys()
         jobs = {self._job(each, options, progress): count for each, count in wanted.items() if each in begun}

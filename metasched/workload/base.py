@@ -65,6 +65,11 @@ class Workload(ABC):
     def bytes_moved(self) -> int:
         """The least memory traffic: each input read once, the output written once."""
 
+    @property
+    def rough_bytes(self) -> int:
+        """About `bytes_moved`, and quick enough to sort tens of thousands of workloads by."""
+        return self.bytes_moved
+
     @abstractmethod
     def bytes_to_check(self, on_gpu: bool) -> int:
         """The memory that the runner needs for operands and references."""

@@ -263,6 +263,11 @@ class Matmul(Workload):
         return sum(operand.data_bytes for operand in self.operands.values()) + reread
 
     @property
+    def rough_bytes(self) -> int:
+        inputs = (self.m + self.n) * self.k * self.in_type.size
+        return self.batch * (inputs + self.m * self.n * self.out_type.size)
+
+    @property
     def name(self) -> str:
         """An identifier such as `matmul_nt_bf16_4096x4096x4096`; kernel names start with it."""
         words = ["matmul", self.layout, self.product_type.short]

@@ -166,7 +166,7 @@ FP8 = {"type": "float", "num_bits": 8}
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 64}, {"weights": "int4:g64"}),
+        ({"quant_method": "awq", "bits": "4", "group_size": 64.0}, {"weights": "int4:g64"}),
         ({"quant_method": "gptq", "bits": 8, "group_size": -1}, {"weights": "int8"}),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, {"dtype": "fp8", "scaling": "block"}),
         ({"quant_method": "fp8", "activation_scheme": "static"}, {"dtype": "fp8"}),

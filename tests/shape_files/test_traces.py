@@ -108,6 +108,11 @@ HIPBLASLT = (
 HIPBLASLT_ROW = "T,N,0,1,96,8,64,1,64,0,0,72,0,96,0,96,0,f16_r,f16_r,f32_r,f32_r,f32_r,relu,1,{}\n"
 
 
+def test_a_tools_table_from_a_spreadsheet(read):
+    retyped = HIPBLASLT.replace("transA,transB", "Trans A,Trans B") + HIPBLASLT_ROW.replace(",0,", ",0.0,")
+    assert read(retyped) == read(HIPBLASLT + HIPBLASLT_ROW)
+
+
 def test_the_output_of_hipblaslt_bench(read):
     text = (
         "hipBLASLt version: 1000\nwith 200 GB memory, max. SCLK 2100 MHz, compute capability 9.4\n" * 30
@@ -170,6 +175,7 @@ def test_vllms_configurations_of_experts(read, caplog):
         (HIPBLASLT + HIPBLASLT_ROW.replace("T,N,0", "T,N,1"), "line 2: grouped_gemm is not"),
         (HIPBLASLT + HIPBLASLT_ROW.replace("f16_r,f16_r", "f16_r,bf16_r"), "two types"),
         (HIPBLASLT + HIPBLASLT_ROW.partition(",relu")[0], "cut short"),
+        (HIPBLASLT + HIPBLASLT_ROW + "T,N,0", "line 3: .* cut short"),
         (CUTLASS + "1,CUTLASS,conv2d,one,,1,2,3,,,,,1,0,1,simt\n", "conv2d is not supported"),
         ("M,K,N,Bias\n1,2,3,4\n", "line 2: bias must be true, false or the length N"),
         ("Dear reader,\nhere are my shapes.\n", "format is unknown"),
@@ -201,7 +207,7 @@ def test_a_damaged_archive(tmp_path):
 
 
 def test_a_bias_may_be_given_as_its_length(read):
-    assert list(read("M,K,N,Bias\n9,5,20,20\n6,15,3,\n")) == [
+    assert list(read("M,K,N,Bias\n9,5,20,20.0\n6,15,3,\n")) == [
         Matmul(9, 20, 5, epilogue="bias"),
         Matmul(6, 3, 15),
     ]

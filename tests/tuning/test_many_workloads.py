@@ -80,9 +80,11 @@ def test_a_workload_that_cannot_be_set_up_leaves_the_time_to_the_others(cpu, mon
 
 
 def test_workloads_that_the_time_does_not_reach_cost_no_query(cpu, db, monkeypatch):
-    workloads, asked, count_trials = [Matmul(8, 8, k) for k in range(1, 201)], set(), Database.count_trials
+    workloads, asked, count_trials = [Matmul(8, 8, k) for k in range(1, 1201)], set(), Database.count_trials
     monkeypatch.setattr(Database, "count_trials", lambda *given: asked.add(given[1]) or count_trials(*given))
     with metasched.Tuner(cpu, db) as tuner:
+        with pytest.raises(metasched.InputError, match="GiB"):
+            tuner.tune_many([*workloads, Matmul(2**18, 2**18, 1)], time=0.01)
         outcome = tuner.tune_many(workloads, time=0.01, spaces=[Planted(["none"])])
     assert list(outcome.results) == workloads[-1:] and asked <= set(workloads[-2:])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from metasched.errors import InputError
 from metasched.shape_files.models.layers import ExpertLayer, Format, Layer
-from metasched.shape_files.rows import Reading
+from metasched.shape_files.rows import Reading, typed_number
 
 Settings = Mapping[str, Any]
 Rule = Callable[[Layer], Format]
@@ -27,7 +27,11 @@ _MODELOPT = {
 
 def quantized(layers: Iterable[Layer], settings: Any, config: Settings, reading: Reading) -> list[Layer]:
     try:
-        method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "")).lower()
+        method = (
+            str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else ""))
+            .strip()
+            .lower()
+        )
         if method not in _METHODS:
             known = ", ".join(_METHODS)
             raise InputError(f"the quantisation {method or dict(settings)!r} is not supported; {known} are")
@@ -88,6 +92,7 @@ def _in_blocks(settings: Settings, form: Format, lists: Iterable[str] = _LISTS_L
 
 
 def _integers(method: str, bits: Any, group: Any, symmetric: bool) -> Format:
+    bits, group = typed_number("bits", bits), group and typed_number("group_size", group)
     if bits == 4 and group in (32, 64, 128):
         return Format(weights=f"int4:g{group}")
     if bits == 8 and group in (None, -1) and symmetric:

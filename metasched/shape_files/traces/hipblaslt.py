@@ -13,13 +13,15 @@ _SCALINGS = {"0": None, "1": None, "2": "row"}  # no scale, a scalar, a vector
 
 def named_values(cells: Mapping[str, str]) -> dict[str, Any]:
     def is_set(name: str) -> bool:
-        return cells.get(name, "").lower() not in ("", "0", "false")
+        return cells.get(name, "").lower().strip("0.,") not in ("", "false")
 
     if unsupported := [name for name in ("grouped_gemm", "swizzle_a", "swizzle_b", "amaxd") if is_set(name)]:
         raise InputError(f"{unsupported[0]} is not supported")
     if (activation := cells.get("activation_type", "").lower()) not in _ACTIVATIONS:
         raise InputError(f"the activation {activation} is not supported")
-    scale_a, scale_b = (_SCALINGS.get(cells.get(name) or "0", name) for name in ("scalea", "scaleb"))
+    scale_a, scale_b = (
+        _SCALINGS.get(cells.get(name, "").partition(".")[0] or "0", name) for name in ("scalea", "scaleb")
+    )
     if scale_a != scale_b:
         raise InputError(f"scaleA={cells.get('scalea')} with scaleB={cells.get('scaleb')} is not supported")
     values = {name: cells.get(name) for name in ("m", "n", "k", "lda", "ldb", "stride_a", "stride_b")}
