@@ -97,7 +97,7 @@ def measured(task, builds):
 
 def collect(seconds, seed=0):
     end, chance, stored = time.monotonic() + float(seconds), random.Random(int(seed)), read_compressed(TRIALS)
-    seen = {Matmul.from_description(workload) for workload, *_ in stored["trials"]}
+    seen = {Matmul.from_description(workload) for workload, *_ in stored["in_context"]}
     with local_pools("cuda", None, False) as pools:
         if (target := pools.target).describe() != stored["target"]:
             sys.exit(f"the training set is from another GPU, {stored['target']['model']}")
@@ -111,7 +111,7 @@ def collect(seconds, seed=0):
         try:
             # In pairs, so that the next workload is building while this one is measured.
             for (task, builds), _ in pairwise(map(started, workloads(chance, seen))):
-                stored["trials"] += measured(task, builds)
+                stored["in_context"] += measured(task, builds)
                 print(f"{task.workload}: {len(builds)} kernels", flush=True)
                 if time.monotonic() >= end:
                     break

@@ -14,11 +14,26 @@ from metasched.runtime.arrays import NumpyArrays
 from metasched.workers.builder_pool import BuilderPool
 
 # Each choice here changes how a kernel synchronises or addresses memory.
-TRAITS = ("swap", "pingpong", "skew", "staging", "promote", "lookahead", "overlap", "long_k")
+TRAITS = (
+    "swap",
+    "pingpong",
+    "skew",
+    "staging",
+    "promote",
+    "lookahead",
+    "overlap",
+    "long_k",
+    "stream_k",
+    "trim",
+    "store_columns",
+    "transpose",
+    "transpose_on_load",
+)
 CLUSTERS = ("cluster_rows", "cluster_columns", "split_k")
 WORKLOADS = {
     "hopper": [
         Matmul(200, 136, 520, batch=80, dtype="bf16", layout="nt", epilogue="bias+gelu"),
+        Matmul(640, 2560, 9216, dtype="bf16", layout="nt", epilogue="bias+relu"),
         Matmul(9, 1000, 2000, dtype="f16", layout="nt"),
         Matmul(255, 257, 251, dtype="f16", layout="tn", accumulate=True),
         Matmul(300, 300, 640, dtype="fp8", layout="nt"),
@@ -26,9 +41,10 @@ WORKLOADS = {
     ],
     "mma": [
         Matmul(130, 72, 200, dtype="f16", epilogue="mul", min_m=3),
+        Matmul(130, 72, 200, dtype="fp8"),
         Matmul(65, 67, 69, dtype="f64", layout="tt"),
     ],
-    "fma": [Matmul(130, 72, 200), Matmul(65, 67, 69, layout="tt")],
+    "fma": [Matmul(260, 264, 100, layout="nt"), Matmul(65, 67, 69, layout="tt")],
     "gemv": [Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2)],
     "cuda_cores": [Matmul(65, 67, 69, dtype="int8", layout="nt")],
 }

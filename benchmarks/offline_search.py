@@ -120,7 +120,10 @@ def trials_needed(curve):
 
 def replay(picture=None):
     recorded, curves = read_compressed(RECORDED), {}
-    target, seen = Target.from_description(recorded["target"]), {each.workload for each in training_set()[1]}
+    target, seen = (
+        Target.from_description(recorded["target"]),
+        {each.workload for trials in training_set()[1].values() for each in trials},
+    )
     print(f"{target}: trials to come within 3% of the best, median of {SEEDS} seeds")
     for space in recorded["spaces"]:
         context, times = recorded_context(space, target)

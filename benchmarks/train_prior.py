@@ -2,7 +2,9 @@
 
     python benchmarks/train_prior.py [DATABASE]
 
-With a database, its Hopper trials first replace that file. benchmarks/collect_trials.py adds to it.
+The file has trials that were timed back to back, and fewer that were timed in context. Trees are fitted to
+the former and refined on the latter. With a database, its Hopper trials first replace those timed in context.
+benchmarks/collect_trials.py adds to them.
 """
 
 import gzip
@@ -31,22 +33,26 @@ def export(location):
         records = database.trials(target="sm_90a")
     (target,) = {record.target for record in records}
     trials = [[r.workload.describe(defaults=False), r.space, r.decisions, r.seconds] for r in records]
-    write_compressed(TRIALS, {"target": target.describe(), "trials": trials})
+    write_compressed(TRIALS, read_compressed(TRIALS) | {"target": target.describe(), "in_context": trials})
 
 
 def training_set():
+    """The target, and its trials by how they were timed."""
     stored = read_compressed(TRIALS)
-    return Target.from_description(stored["target"]), [
-        Observation(Matmul.from_description(workload), SPACES[space], decisions, seconds)
-        for workload, space, decisions, seconds in stored["trials"]
-    ]
+    return Target.from_description(stored["target"]), {
+        timing: [
+            Observation(Matmul.from_description(workload), SPACES[space], decisions, seconds)
+            for workload, space, decisions, seconds in stored[timing]
+        ]
+        for timing in ("back_to_back", "in_context")
+    }
 
 
 if __name__ == "__main__":
     for location in sys.argv[1:2]:
         export(location)
-    target, observations = training_set()
-    CostModel(target, None).fit_prior(observations).save(prior_path(target.arch))
-    print(
-        f"{len(observations)} trials of {len({each.workload for each in observations})} workloads on {target}"
-    )
+    (target, timings), prior = training_set(), None
+    for timing, trials in timings.items():
+        prior = CostModel(target, prior).fit_prior(trials)
+        print(f"{timing}: {len(trials)} trials of {len({each.workload for each in trials})} workloads")
+    prior.save(prior_path(target.arch))

@@ -1,27 +1,20 @@
 """Ranks the kernels of one workload: the space's estimate, a shipped prior, and a correction from trials."""
 
 import functools
-import gzip
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import xgboost
 
 from metasched.strategies.base import Observation
 from metasched.strategies.features import kernel_features
+from metasched.strategies.trees import Features, Trees
 from metasched.target import Target
 from metasched.workload import Matmul
 
-Features = Mapping[str, float]
-
 # How much slower than a workload's best a kernel can count as, and what a failure counts as.
 _WORST_RATIO = 4.0
-# One thread, so that a seed gives the same model everywhere, and no thread spins while a CPU kernel is timed.
-_SETTINGS = {"nthread": 1, "base_score": 0.0, "max_bin": 64, "colsample_bynode": 0.6, "seed": 0}
 _PRIOR = (
     {
         "grow_policy": "lossguide",
@@ -33,55 +26,9 @@ _PRIOR = (
     },
     400,
 )
+_REFINEMENT = _PRIOR[0] | {"max_leaves": 24, "eta": 0.1}, 200
 _CORRECTION = {"max_depth": 4, "eta": 0.2, "min_child_weight": 1.5, "lambda": 3}, 30
 _OTHER_WORKLOADS = 0.3  # their trials' weight beside this one's
-
-
-@dataclass(frozen=True)
-class Trees:
-    """A boosted model of the logarithm of time, up to a constant for each workload."""
-
-    names: Sequence[str]
-    booster: Any
-
-    @classmethod
-    def fit(
-        cls,
-        rows: Sequence[Features],
-        errors: Any,
-        weights: Any,
-        groups: Any,
-        settings: tuple[dict[str, Any], int],
-    ) -> Self:
-        def gradient(predicted: Any, _: Any) -> tuple[Any, Any]:
-            # Only differences within a workload matter, so each workload's mean error is forgiven.
-            residual = predicted - errors
-            residual = (
-                residual - (np.bincount(groups, weights * residual) / np.bincount(groups, weights))[groups]
-            )
-            return weights * np.clip(residual, -0.2, 0.2), weights
-
-        names = sorted({name for row in rows for name in row})
-        data = xgboost.DMatrix(_matrix(rows, names), nthread=1)
-        return cls(names, xgboost.train(_SETTINGS | settings[0], data, settings[1], obj=gradient))
-
-    def predict(self, rows: Sequence[Features]) -> Any:
-        return self.booster.inplace_predict(_matrix(rows, self.names))
-
-    def save(self, path: Path) -> None:
-        model = {"names": list(self.names), "booster": self.booster.save_raw("json").decode()}
-        path.write_bytes(gzip.compress(json.dumps(model).encode(), mtime=0))
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        model = json.loads(gzip.decompress(path.read_bytes()))
-        return cls(
-            model["names"], xgboost.Booster({"nthread": 1}, model_file=bytearray(model["booster"].encode()))
-        )
-
-
-def _matrix(rows: Sequence[Features], names: Sequence[str]) -> Any:
-    return np.array([[row.get(name, np.nan) for name in names] for row in rows], np.float32)
 
 
 def prior_path(arch: str) -> Path:
@@ -114,7 +61,11 @@ class CostModel:
             self._layers.append(trees)
 
     def fit_prior(self, observations: Sequence[Observation]) -> Trees | None:
-        return self._fit(observations, None, _PRIOR)
+        """A new prior, or the model's own one refined by these trials."""
+        if not self._layers:
+            return self._fit(observations, None, _PRIOR)
+        refinement = self._fit(observations, None, _REFINEMENT)
+        return refinement and functools.reduce(Trees.plus, [*self._layers, refinement])
 
     def _fit(
         self, observations: Sequence[Observation], focus: Matmul | None, settings: tuple[dict[str, Any], int]

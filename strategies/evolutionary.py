@@ -1,19 +1,20 @@
 """Evolution under a cost model: many kernels are bred and ranked for each one that is measured."""
 
 import random
-import sys
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.records import Measurement
 from metasched.strategies.base import Candidate, Observation, TuneContext
+from metasched.strategies.cost_model import CostModel, shipped_prior
 from metasched.strategies.features import kernel_features
 from metasched.strategies.genomes import Breeder, Genome
 from metasched.strategies.replay_trace import Sampler
+from metasched.strategies.trees import import_xgboost
 from metasched.strategies.windowed import WindowedStrategy
 
 _PARENTS = 24
@@ -49,9 +50,6 @@ class Evolutionary(WindowedStrategy):
         return type(self)(self.population, self.generations, self.exploration, self.patience)
 
     def start(self, context: TuneContext) -> None:
-        with _torch_unblocked():
-            from metasched.strategies.cost_model import CostModel, shipped_prior  # XGBoost is slow to import
-
         if context.workload is None or context.target is None:
             raise InputError("an evolutionary search needs a context with a workload and a target")
         self._context, self._workload, self._target = context, context.workload, context.target
@@ -87,6 +85,8 @@ class Evolutionary(WindowedStrategy):
                 chosen[key] = candidate
         rest = slots[len(chosen) :]
         drawn = self._sampler.fill(rest, known | chosen.keys()) if rest else []
+        if not own:
+            threading.Thread(target=import_xgboost).start()  # it loads while this batch is built
         return None if drawn is None and not chosen else [*chosen.values(), *(drawn or [])]
 
     def _genomes_of(self, observations: Iterable[Observation]) -> list[Genome]:
@@ -129,19 +129,6 @@ class Evolutionary(WindowedStrategy):
             if self._model.knows(space.name) and not space.reject(workload, self._target, decisions):
                 rows[genome] = kernel_features(workload, self._target, space, decisions)
         return dict(zip(rows, self._model.predict(list(rows.values())).tolist(), strict=True)) if rows else {}
-
-
-@contextmanager
-def _torch_unblocked() -> Iterator[None]:
-    """Programs keep TVM from importing it with a None in `sys.modules`, on which XGBoost's imports fail."""
-    modules: dict[str, Any] = sys.modules
-    if blocked := modules.get("torch", ...) is None:
-        del modules["torch"]
-    try:
-        yield
-    finally:
-        if blocked:
-            modules.setdefault("torch", None)
 
 
 def _spread_out(scores: dict[Genome, float]) -> list[Genome]:

@@ -11,7 +11,7 @@ from metasched.workload import Matmul, Workload, kind_part
 
 def kernel_features(workload: Matmul, target: Target, space: Space, decisions: Decisions) -> dict[str, float]:
     """No size of the workload is among them: what decides between kernels is how it meets the hardware."""
-    return _cached_features(workload, target, space, tuple(decisions.items()))
+    return _cached_features(workload, target, space, tuple({**space.defaults, **decisions}.items()))
 
 
 @functools.lru_cache(maxsize=1 << 13)  # holds a history and a few generations, in about 20 MiB

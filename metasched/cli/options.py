@@ -35,6 +35,9 @@ Scaling = Annotated[
     str | None, _option("For fp8: a scale for each tensor (the default), row or block.", _WORKLOAD)
 ]
 Accumulate = Annotated[bool, _option("Add the result to C.", _WORKLOAD, "--accumulate")]
+Invariant = Annotated[
+    bool, _option("A row's bits depend neither on M nor on the other rows.", _WORKLOAD, "--invariant")
+]
 Backward = Annotated[bool, _option("Also tune dA += dC @ B.T and dB += A.T @ dC.", _WORKLOAD, "--backward")]
 SeqLen = Annotated[int | None, _option("Use only this much of the full-size buffers.", _MEMORY)]
 SeqDims = Annotated[

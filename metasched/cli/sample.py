@@ -26,6 +26,7 @@ def sample(
     weights: opt.Weights = None,
     scaling: opt.Scaling = None,
     accumulate: opt.Accumulate = False,
+    invariant: opt.Invariant = False,
     target: Annotated[
         str, typer.Option(help="auto, cpu, cuda, or an architecture such as cuda:sm_90a.")
     ] = "auto",
@@ -41,7 +42,13 @@ def sample(
     """Print the candidates that a strategy would try, without running them."""
     given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "epilogue": epilogue}
     workload = workload_from(
-        shape, **given, precision=precision, weights=weights, scaling=scaling, accumulate=accumulate
+        shape,
+        **given,
+        precision=precision,
+        weights=weights,
+        scaling=scaling,
+        accumulate=accumulate,
+        invariant=invariant,
     )
     strategy, device = strategy_name(strategy or REPLAY_TRACE), resolve_target(target, allow_absent=True)
 

@@ -1,5 +1,6 @@
 """The two inputs as a GPU kernel reads them, and the copy that makes an awkward one readable."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from metasched.codegen.emit import (
+    WARP,
     Expr,
     Grid,
     Thread,
@@ -15,6 +17,7 @@ from metasched.codegen.emit import (
     build_kernel,
     cast,
     either,
+    u32,
     variable,
     when,
 )
@@ -24,6 +27,7 @@ from metasched.runtime.artifact import ROWS, WORKSPACE
 from metasched.workload import Operand
 
 _COPY_THREADS = 256
+_BLOCK_COLUMNS, _LANES_ACROSS = 4, 8
 _LINE_BYTES = 128  # rows that start on a cache line are fetched in the fewest requests
 
 
@@ -83,16 +87,26 @@ class Inputs:
             chosen.append(source)
         return cls(chosen[0], chosen[1], tuple(copies), used)
 
-    def copy_kernels(self, name: str, pdl: int) -> dict[str, Any]:
-        """The kernel that must run first, if any."""
+    @property
+    def can_copy_in_blocks(self) -> bool:
+        return any(_transposes_in_blocks(*pair) for pair in self.copies)
+
+    def copy_kernels(self, name: str, pdl: int, in_blocks: bool = False) -> dict[str, Any]:
+        """The kernel that must run first, if any. `in_blocks` makes it transpose in registers."""
         if not self.copies:
             return {}
-        blocks = [ceil_div(_vectors(copy), _COPY_THREADS) for _, copy in self.copies]
+        ways = [
+            (_transpose_block, _block_threads(copy))
+            if in_blocks and _transposes_in_blocks(source, copy)
+            else (_copy, _vectors(copy))
+            for source, copy in self.copies
+        ]
+        blocks = [ceil_div(threads, _COPY_THREADS) for _, threads in ways]
 
         def body(thread: Thread) -> None:
             await_previous_kernel(pdl)
             jobs = [
-                partial(_copy, thread, *pair, thread.block - sum(blocks[:index]))
+                partial(ways[index][0], thread, *pair, thread.block - sum(blocks[:index]))
                 for index, pair in enumerate(self.copies)
             ]
             either(thread.block < blocks[0], *jobs) if len(jobs) == 2 else jobs[0]()
@@ -128,6 +142,49 @@ def _copy(thread: Thread, source: Input, copy: Input, block: Expr) -> None:
             pieces += load_words("global", at, copy.size)
         words = join_bits(pieces, min(copy.size, 4))
         store_words("global", copy.address(thread, batch, row, vector * per_vector), words, VECTOR_BYTES)
+
+
+def _transposes_in_blocks(source: Input, copy: Input) -> bool:
+    stored = source.stored
+    whole = stored.columns % _BLOCK_COLUMNS == 0 and stored.rows_aligned(_BLOCK_COLUMNS * source.size)
+    return source.k_major != copy.k_major and source.size <= 4 and whole and _block_threads(copy) < 2**31
+
+
+def _warps(copy: Input) -> tuple[int, int]:
+    """How many warps lie across the source's columns, and down its rows."""
+    across = ceil_div(copy.stored.rows, _BLOCK_COLUMNS * _LANES_ACROSS)
+    return across, ceil_div(_row_vectors(copy), WARP // _LANES_ACROSS)
+
+
+def _block_threads(copy: Input) -> int:
+    return copy.stored.batch * math.prod(_warps(copy)) * WARP
+
+
+def _transpose_block(thread: Thread, source: Input, copy: Input, block: Expr) -> None:
+    """Each thread reads four columns of a vector's worth of rows, and writes them as four vectors.
+
+    A warp then reads and writes whole sectors, where `_copy` scatters half sectors.
+    """
+    size, per_vector, per_word = copy.size, VECTOR_BYTES // copy.size, 4 // copy.size
+    warp = u32(block * (_COPY_THREADS // WARP) + thread.warp)
+    across, down, batch = _digits(warp, _warps(copy), "uint32")
+    row = variable("row", (across * _LANES_ACROSS + thread.lane % _LANES_ACROSS) * _BLOCK_COLUMNS)
+    first = variable("first", (down * (WARP // _LANES_ACROSS) + thread.lane // _LANES_ACROSS) * per_vector)
+    with when(tirx.all(batch < copy.stored.batch, row < copy.stored.rows, first < copy.stored.columns)):
+        columns = [tirx.min(first + index, copy.stored.columns - 1) for index in range(per_vector)]
+        loaded = [
+            load_words("global", source.address(thread, batch, column, row), _BLOCK_COLUMNS * size)
+            for column in columns
+        ]
+        for index in range(_BLOCK_COLUMNS):
+            shift, mask = u32(index % per_word * 8 * size), u32(256**size - 1)
+            pieces = [(words[index // per_word] >> shift) & mask for words in loaded]
+            store_words(
+                "global",
+                copy.address(thread, batch, row + index, first),
+                join_bits(pieces, size),
+                VECTOR_BYTES,
+            )
 
 
 def _digits(index: Expr, radices: Sequence[int], index_type: str) -> list[Expr]:

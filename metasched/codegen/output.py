@@ -1,7 +1,8 @@
 """The output as a kernel sees it: the fused epilogue, and guarded writes to C."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tvm import tirx
 
@@ -31,6 +32,21 @@ class Epilogue:
     operands: tuple[Operand, ...]  # what the steps read
     dtype: DType  # in which they are computed
     c: Operand  # where the results go
+    relu_on_store: bool = False  # a last step that `steps` leaves out
+
+    def with_relu_on_store(self) -> Self:
+        """Moves a final relu into the conversion to a 16-bit float, where it costs no instruction."""
+        free = (
+            self.steps
+            and self.steps[-1].op.name == "relu"
+            and self.c.dtype.is_float
+            and self.c.dtype.size == 2
+        )
+        return replace(self, steps=self.steps[:-1], relu_on_store=True) if free else self
+
+    def pack(self, values: Sequence[Expr]) -> list[Expr]:
+        """The words to store for finished values."""
+        return pack(values, self.c.dtype, self.relu_on_store)
 
 
 @dataclass(frozen=True)
@@ -67,13 +83,18 @@ class Output:
         return length
 
     def finish(
-        self, tile: Tile, rows: Sequence[Expr], column: Expr, sums: Sequence[Sequence[Expr]]
+        self,
+        tile: Tile,
+        rows: Sequence[Expr],
+        column: Expr,
+        sums: Sequence[Sequence[Expr]],
+        at_hand: Mapping[str, list[Expr]] | None = None,
     ) -> list[list[Expr]]:
-        """Applies the epilogue to one run in each of `rows`."""
-        loaded = {
-            operand.name: self._load(operand, tile, rows, column, len(sums[0]))
-            for operand in self.epilogue.operands
-        }
+        """Applies the epilogue to one run in each of `rows`. Row vectors may be `at_hand` as runs already."""
+        loaded = {name: [run] * len(rows) for name, run in (at_hand or {}).items()}
+        for operand in self.epilogue.operands:
+            if operand.name not in (at_hand or {}):
+                loaded[operand.name] = self._load(operand, tile, rows, column, len(sums[0]))
         functions = GpuMath(self.epilogue.dtype)
         return [
             [
@@ -109,7 +130,7 @@ class Output:
         c = self.epilogue.c
         length = self.vector_length(c, len(run))
         for first in range(0, len(run), length):
-            words = pack(run[first : first + length], c.dtype)
+            words = self.epilogue.pack(run[first : first + length])
             with when(self.inside(tile, row, column + first)):
                 store_words(
                     "global", self.address(c, tile, row, column + first), words, length * c.dtype.size

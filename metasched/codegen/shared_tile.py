@@ -9,6 +9,7 @@ from metasched.integers import ceil_div
 
 # A row of the widest swizzle, and one pass over the 32 banks.
 ROW_BYTES = 128
+SWIZZLED_WIDTHS = (ROW_BYTES, 64, 32)
 _SWIZZLED_BITS = 0x70
 
 
@@ -28,6 +29,11 @@ class SharedTile:
     extent: int
     tile_k: int
     swizzled: bool = True
+
+    @property
+    def k_major(self) -> bool:
+        """Whether neighbours in shared memory are neighbours along K."""
+        return self.source.k_major
 
     @property
     def row_elements(self) -> int:
@@ -71,6 +77,31 @@ class SharedTile:
         if not self.swizzled:
             return address + u32(step)
         return (address ^ u32(step & _SWIZZLED_BITS)) + u32(step & ~_SWIZZLED_BITS)
+
+
+@dataclass(frozen=True)
+class TransposedTile(SharedTile):
+    """A tile of an input that is stored along K, kept with one row for each k.
+
+    Rows are padded by 16 bytes, so that eight values of k fall into eight different groups of banks.
+    """
+
+    swizzled: bool = False
+
+    @property
+    def k_major(self) -> bool:
+        return False
+
+    @property
+    def pitch_bytes(self) -> int:
+        return self.extent * self.source.size + 16
+
+    @property
+    def byte_count(self) -> int:
+        return self.tile_k * self.pitch_bytes
+
+    def unswizzled_offset(self, mn: Expr, k: Expr) -> Expr:
+        return k * self.pitch_bytes + mn * self.source.size
 
 
 @dataclass(frozen=True)

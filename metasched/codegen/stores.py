@@ -1,5 +1,7 @@
 """The ways in which a warp writes its fragments to C."""
 
+from itertools import chain
+
 from metasched.codegen.emit import (
     WARP,
     Expr,
@@ -15,9 +17,9 @@ from metasched.codegen.emit import (
 )
 from metasched.codegen.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Fragments
 from metasched.codegen.output import Output
-from metasched.codegen.shared_tile import ROW_BYTES, swizzle
+from metasched.codegen.shared_tile import SWIZZLED_WIDTHS, swizzle
 from metasched.codegen.tile_scheduler import Tile
-from metasched.codegen.values import VECTOR_BYTES, load_words, pack, store_words
+from metasched.codegen.values import VECTOR_BYTES, load_words, store_words
 from metasched.workload import DType, Operand
 
 OUTPUT_MAP = "c_map"
@@ -32,10 +34,21 @@ def store_directly(fragments: Fragments, output: Output, tile: Tile) -> None:
 
 
 def staging_row_bytes(dtype: DType, columns: int) -> int:
-    """The width of a staging buffer for a warp's `columns`; 0 if they cannot be staged."""
+    """The width of a swizzled staging buffer for a warp's `columns`; 0 if there is none."""
     size = dtype.size
-    widths = [width for width in (ROW_BYTES, 64, 32) if columns * size % width == 0]
+    widths = [width for width in SWIZZLED_WIDTHS if columns * size % width == 0]
     return widths[0] if widths and size in (2, 4) else 0
+
+
+def plain_staging_columns(c: Operand, columns: int) -> int:
+    """The columns of an unswizzled buffer for TMA, for widths that suit no full swizzle; 0 if there is none.
+
+    The rows of a matrix that `stmatrix` writes spread over the banks unless they are a multiple of 64 bytes.
+    """
+    if c.dtype.size != 2 or not tma_can_store(c) or columns % 64 == 0:
+        return 0
+    parts = [part for part in range(40, columns + 1, FRAGMENT_COLUMNS) if columns % part == 0 and part % 32]
+    return max((part for part in parts if part <= 128), default=min(parts, default=0))
 
 
 def tma_can_store(c: Operand) -> bool:
@@ -46,14 +59,22 @@ class StagedStore:
     """Each warp turns 16 rows at a time through buffers of its own, so that C is written in whole lines.
 
     On Hopper TMA copies a buffer out, if the rows of C are aligned. Otherwise the warp does, row by row.
+    `row_bytes` sets the width of a buffer, which is otherwise the widest swizzle that suits `columns`.
     """
 
     def __init__(
-        self, output: Output, memory: Expr, columns: int, buffers: int, hopper: bool, policy: Expr = None
+        self,
+        output: Output,
+        memory: Expr,
+        columns: int,
+        buffers: int,
+        hopper: bool,
+        policy: Expr = None,
+        row_bytes: int = 0,
     ) -> None:
         self.output, self.buffers, self.hopper, self.policy = output, buffers, hopper, policy
         self.by_tma = hopper and tma_can_store(output.epilogue.c)
-        self.row_bytes = staging_row_bytes(output.epilogue.c.dtype, columns)
+        self.row_bytes = row_bytes or staging_row_bytes(output.epilogue.c.dtype, columns)
         self.dtype, self.lane = output.epilogue.c.dtype, output.thread.lane
         self.buffer_bytes = FRAGMENT_ROWS * self.row_bytes
         self.memory = variable("staging", memory + u32(output.thread.warp * (buffers * self.buffer_bytes)))
@@ -82,20 +103,21 @@ class StagedStore:
                 ptx("cp.async.bulk.wait_group.read", pending)
 
     def _at(self, buffer: Expr, row: Expr, byte: Expr) -> Expr:
-        return buffer + u32(swizzle(row * self.row_bytes + byte, self.row_bytes))
+        offset = row * self.row_bytes + byte
+        return buffer + u32(swizzle(offset, self.row_bytes) if self.row_bytes in SWIZZLED_WIDTHS else offset)
 
     def _fill(self, buffer: Expr, fragments: list[list[Expr]]) -> None:
-        lane, size = self.lane, self.dtype.size
+        lane, size, pack = self.lane, self.dtype.size, self.output.epilogue.pack
         if self.hopper and size == 2:
             for first in range(0, len(fragments), 2):
-                words = pack(fragments[first] + fragments[first + 1], self.dtype)
+                words = pack(list(chain(*fragments[first : first + 2])))
                 at = self._at(buffer, lane % 16, (first + lane // 16) * VECTOR_BYTES)
-                ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", at, *words)
+                ptx(f"stmatrix.sync.aligned.m8n8.x{len(words)}.shared.b16", at, *words)
             return
         for group, fragment in enumerate(fragments):
             for half in (0, 1):
                 at = self._at(buffer, lane // 4 + 8 * half, (group * FRAGMENT_COLUMNS + lane % 4 * 2) * size)
-                store_words("shared", at, pack(fragment[2 * half : 2 * half + 2], self.dtype), 2 * size)
+                store_words("shared", at, pack(fragment[2 * half : 2 * half + 2]), 2 * size)
 
     def _send(self, buffer: Expr, corner: Tile) -> None:
         ptx("fence.proxy.async.shared::cta")  # TMA would not otherwise see ordinary stores

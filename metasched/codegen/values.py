@@ -64,8 +64,8 @@ def unpack(words: Sequence[Expr], dtype: DType, count: int) -> list[Expr]:
     return [cast(cast(piece, dtype.name), dtype.accumulator.name) for piece in pieces]
 
 
-def pack(values: Sequence[Expr], dtype: DType) -> list[Expr]:
-    """The words that hold `values` rounded to `dtype`."""
+def pack(values: Sequence[Expr], dtype: DType, relu: bool = False) -> list[Expr]:
+    """The words that hold `values` rounded to `dtype`. The conversion to a 16-bit float can apply `relu`."""
     if dtype.size == 8:
         bits = [tirx.reinterpret("uint64", cast(value, dtype.name)) for value in values]
         return [u32(each >> cast(shift, "uint64")) for each in bits for shift in (0, 32)]
@@ -74,7 +74,9 @@ def pack(values: Sequence[Expr], dtype: DType) -> list[Expr]:
     if dtype.is_float:
         singles = [cast(value, "float32") for value in (*values, values[-1])]
         return [
-            ptx_value(f"cvt.rn.{dtype.ptx}x2.f32", "uint32", singles[first + 1], singles[first])
+            ptx_value(
+                f"cvt.rn{'.relu' * relu}.{dtype.ptx}x2.f32", "uint32", singles[first + 1], singles[first]
+            )
             for first in range(0, len(values), 2)
         ]
     return join_bits([u32(value) & u32(256**dtype.size - 1) for value in values], dtype.size)

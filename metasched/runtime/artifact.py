@@ -30,7 +30,7 @@ class TensorMap:
 
     @property
     def swizzle_name(self) -> str:
-        return f"CU_TENSOR_MAP_SWIZZLE_{self.swizzle_bytes}B"
+        return f"CU_TENSOR_MAP_SWIZZLE_{f'{self.swizzle_bytes}B' if self.swizzle_bytes else 'NONE'}"
 
     @property
     def promotion_name(self) -> str:

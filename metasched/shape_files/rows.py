@@ -12,7 +12,8 @@ from metasched.workload.dtypes import known_dtype
 from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
-_FLAGS = ("accumulate", "bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")
+_FOREIGN_FLAGS = ("bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")  # no fields of a `Matmul`
+_FLAGS = ("accumulate", "invariant", *_FOREIGN_FLAGS)
 COLUMNS = (
     *_NUMBERS,
     *_FLAGS,
@@ -151,7 +152,7 @@ def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
     group, count = str(values.pop("group", "")), whole_number("count", values.pop("count", 1))
     if group.lower().rstrip(":") in ("total", "sum", "grand total"):
         raise InputError("this looks like a row of totals; remove it, or rename its group")
-    flags = {name: values.pop(name) for name in _FLAGS[1:] if name in values}
+    flags = {name: values.pop(name) for name in _FOREIGN_FLAGS if name in values}
     if "trans_a" in flags or "trans_b" in flags:
         values.setdefault("layout", "".join("nt"[flags.get(name, False)] for name in ("trans_a", "trans_b")))
     if flags.get("bpreshuffle"):

@@ -9,7 +9,7 @@ from metasched.baselines import baselines_of, library_version
 from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.hardware import MAX_THREADS, usable_cpus
-from metasched.integers import whole_number
+from metasched.integers import round_up, whole_number
 from metasched.measure.race import race_seconds
 from metasched.records import Race, Timing
 from metasched.target import Target
@@ -149,8 +149,12 @@ class SearchOptions:
             evolution_wins(target) and kind_part(workload.kind, "features").HAS_PRIOR and not self.own_spaces
         ):
             # Whoever names no strategy and no time gets every trial asked for, and keeps every builder busy.
-            guided = Evolutionary() if math.isfinite(self.seconds) else Evolutionary(patience=None)
-            return guided, self.trials_per_iter or max(guided.trials_per_iter, builders)
+            if math.isinf(self.seconds):
+                return Evolutionary(patience=None), self.trials_per_iter or max(
+                    Evolutionary.trials_per_iter, builders
+                )
+            # Against the clock, no builder may idle while the last few of a batch are built.
+            return Evolutionary(), self.trials_per_iter or round_up(Evolutionary.trials_per_iter, builders)
         else:
             strategy = STRATEGIES[REPLAY_TRACE]()
         return strategy, self.trials_per_iter or strategy.trials_per_iter

@@ -57,7 +57,7 @@ DTYPES = {row.name: row for row in (
     DType("float64", "f64", 8, 53, "float64", "float64", "f64", "FLOAT64", ("fp64", "double"),
           tensor_core_sm=80),
     DType("float8_e4m3fn", "fp8", 1, 4, "float32", "bfloat16", "e4m3", "UINT8",
-          ("f8", "e4m3", "float8", "float8_e4m3"), scaled=True, tensor_core_sm=90, product_digits=12),
+          ("f8", "e4m3", "float8", "float8_e4m3"), scaled=True, tensor_core_sm=89, product_digits=12),
     DType("int8", "i8", 1, 7, "int32", "int32", "s8", "UINT8", ("s8",), is_float=False,
           tensor_core_sm=80),
     DType("int32", "i32", 4, 31, "int32", "int32", "s32", "INT32", ("s32", "int"), is_float=False),

@@ -30,6 +30,7 @@ class Matmul(Workload):
     elements between stored rows, and `stride_*` those between the matrices of a batch; None is dense.
     With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
     `weights` names the format of a packed B, and `scaling` says what shares a scale in an fp8 product.
+    With `invariant`, a row's bits depend neither on M nor on the other rows, whichever kernel wins.
     Arguments are normalised, so that equal computations compare equal.
     """
 
@@ -55,6 +56,7 @@ class Matmul(Workload):
     min_m: int | None = None
     weights: str | None = None
     scaling: str | None = "tensor"
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -62,9 +64,10 @@ class Matmul(Workload):
         if str(self.layout).strip().lower() not in LAYOUTS:
             raise InputError(f"unknown layout {self.layout!r}; use one of {', '.join(LAYOUTS)}")
         self._set("layout", self.layout.strip().lower())
-        if self.accumulate not in (False, True):
-            raise InputError(f"accumulate must be True or False, not {self.accumulate!r}")
-        self._set("accumulate", bool(self.accumulate))
+        for name in ("accumulate", "invariant"):
+            if getattr(self, name) not in (False, True):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            self._set(name, bool(getattr(self, name)))
         self._set("epilogue", tuple(map(str, parse_steps(self.epilogue))))
         self._normalise_types()
         for name, value in zip(("weights", "scaling"), checked_quantization(self), strict=True):
@@ -276,7 +279,7 @@ class Matmul(Workload):
         words += [name[0] + value.replace(":", "") for name, value in self._quantization().items()]
         words += [f"b{self.batch}"] * (self.batch > 1) + [self.shape_text.replace("..", "to")]
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
-        return "_".join(words + ["strided"] * bool(self._given_strides()))
+        return "_".join(words + ["invariant"] * self.invariant + ["strided"] * bool(self._given_strides()))
 
     @property
     def symbol(self) -> str:
@@ -317,7 +320,7 @@ class Matmul(Workload):
         if self.out_dtype != self.in_type.default_out_name:
             words[1] += f"->{self.out_type.short}"
         words += [f"batch={self.batch}"] * (self.batch > 1) + ["+".join(self.epilogue)]
-        words += ["accumulate"] * self.accumulate
+        words += ["accumulate"] * self.accumulate + ["invariant"] * self.invariant
         words += [f"{name}={value}" for name, value in (self._quantization() | self._given_strides()).items()]
         return " ".join(filter(None, words))
 

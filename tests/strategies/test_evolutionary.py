@@ -10,7 +10,7 @@ import tir_functions
 from planted import Planted
 
 from metasched import Database, InputError, LifecycleError, Matmul, Status
-from metasched.records import Measurement
+from metasched.records import Measurement, Timing
 from metasched.spaces import SPACES
 from metasched.spaces.base import read_decisions
 from metasched.strategies import Evolutionary, Observation, ReplayTrace, TuneContext
@@ -172,7 +172,7 @@ def test_stored_decisions_that_this_release_does_not_know_teach_nothing(context)
     (candidate,) = search(ReplayTrace(), context, 1)
     with Database(":memory:") as database:
         for decisions in (candidate.decisions, {**candidate.decisions, "later": 1}, {"swap": 0}):
-            timed = Measurement(Status.OK, 1e-5)
+            timed = Measurement(Status.OK, 1e-5, method=Timing.IN_CONTEXT.phrase)
             database.add_trial(WORKLOAD, HOPPER, "hopper", decisions, timed, trace="", strategy="test")
         learnt = history_of(TuningTask(WORKLOAD, HOPPER, database, None, None, {}))
     assert [each.decisions for each in learnt] == [candidate.decisions]

@@ -37,7 +37,7 @@ class _Side:
     @property
     def run(self) -> int:
         """How many neighbouring rows a lane owns."""
-        return 1 if self.tile.source.k_major else self.vector
+        return 1 if self.tile.k_major else self.vector
 
     def position(self, index: Expr) -> Expr:
         """How far the lane's `index`-th row lies from its first."""
@@ -52,7 +52,7 @@ class _Side:
                 words = load_words(
                     "shared", self.tile.moved(start, self.position(index), k + depth), VECTOR_BYTES
                 )
-                step = self.count if self.tile.source.k_major else 1
+                step = self.count if self.tile.k_major else 1
                 for place, value in enumerate(unpack(words, dtype, vector)):
                     assign(values[depth * self.count + index + place * step], value)
         return values

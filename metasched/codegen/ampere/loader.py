@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from metasched.codegen.emit import Expr, Thread, all_of, loop, ptx, sync_block, u32, variable, when
-from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.emit import Expr, Thread, all_of, loop, ptx, sync_block, u32, unrolled, variable, when
+from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, TransposedTile
 from metasched.codegen.values import VECTOR_BYTES, global_address, wide
 from metasched.integers import ceil_div
 
 _VECTORS_A_ROW = ROW_BYTES // VECTOR_BYTES
+_K_AT_ONCE = 8
 
 
 class AsyncLoader:
@@ -57,6 +58,43 @@ class AsyncLoader:
                     )
 
 
+class TransposingLoader:
+    """Copies 32-bit elements one by one, which lets each land anywhere.
+
+    A warp takes eight values of k in four rows: whole sectors of global memory, and 32 different banks.
+    """
+
+    def __init__(self, tile: TransposedTile, thread: Thread, threads: int, group: Expr, first: Expr) -> None:
+        self.tile, self.first, self.rows_at_once = tile, first, threads // _K_AT_ONCE
+        self.row, self.k = thread.index // _K_AT_ONCE, thread.index % _K_AT_ONCE
+        source = tile.source
+        self.stored_rows = thread.rows(source.stored.rows) if source.run_time_rows else source.stored.rows
+        self.source = variable("source", source.address(thread, group, first + self.row, self.k))
+        self.place = variable("place", u32(tile.offset(self.row, self.k)))
+
+    def load(self, step: Expr, memory: Expr) -> None:
+        tile, stored, size = self.tile, self.tile.source.stored, self.tile.source.size
+        source = variable("from", global_address(self.source, wide(step) * tile.tile_k, size))
+        with unrolled("sweep", ceil_div(tile.extent, self.rows_at_once)) as sweep:
+            row = sweep * self.rows_at_once
+            # A row past the edge may hold anything, since it only gives sums that are never stored.
+            wanted = all_of(
+                tile.extent % self.rows_at_once == 0 or self.row + row < tile.extent,
+                (stored.rows % tile.extent == 0 and not tile.source.run_time_rows)
+                or self.first + self.row + row < self.stored_rows,
+            )
+            with when(wanted), unrolled("part", tile.tile_k // _K_AT_ONCE) as part:
+                k = part * _K_AT_ONCE
+                count = tirx.Select(step * tile.tile_k + k + self.k < stored.columns, size, 0)
+                ptx(
+                    "cp.async.ca.shared.global.L2::128B",
+                    tile.moved(memory + self.place, row, k),
+                    global_address(source, wide(row) * stored.pitch + wide(k), size),
+                    size,
+                    *([u32(count)] if stored.columns % tile.tile_k else []),
+                )
+
+
 @dataclass(frozen=True)
 class Ring:
     """The stages in shared memory. One is being read while the others are on their way."""
@@ -65,7 +103,7 @@ class Ring:
     stage: Stage
     stages: int
     steps: int
-    loaders: Mapping[str, AsyncLoader]  # by the name of their buffer
+    loaders: Mapping[str, AsyncLoader | TransposingLoader]  # by the name of their buffer
 
     def addresses(self, step: Expr) -> dict[str, Expr]:
         """Where each buffer of a step lies."""

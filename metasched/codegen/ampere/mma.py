@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from metasched.codegen.emit import Expr, ptx, registers, u32, variable
+from metasched.codegen.emit import Expr, assign, cast, ptx, registers, u32, variable
 from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments
 from metasched.codegen.shared_tile import SharedTile
 from metasched.codegen.values import VECTOR_BYTES, load_words, unpack
@@ -107,13 +107,15 @@ class WarpMma:
 
     def _mma(self, sums: list[Expr], a: list[Expr], b: list[Expr]) -> None:
         wide, narrow = self.dtype.accumulator.ptx, self.dtype.ptx
-        ptx(
-            f"mma.sync.aligned.m16n8k{self.k_step}.row.col.{wide}.{narrow}.{narrow}.{wide}",
-            *sums,
-            *a,
-            *b,
-            *sums,
-        )
+        instruction = f"mma.sync.aligned.m16n8k{self.k_step}.row.col.{wide}.{narrow}.{narrow}.{wide}"
+        if not self.dtype.scaled:
+            ptx(instruction, *sums, *a, *b, *sums)
+            return
+        # Tensor cores keep about 14 bits of an fp8 sum, so each instruction's is added up on the CUDA cores.
+        recent = registers("recent", 4, "float32")
+        ptx(instruction, *(recent[index] for index in range(4)), *a, *b, *[cast(0, "float32")] * 4)
+        for index, total in enumerate(sums):
+            assign(total, total + recent[index])
 
 
 class WarpSmallDoubleMma(WarpMma):

@@ -21,7 +21,7 @@ from metasched.codegen.emit import (
 WARPGROUP = 128  # threads
 WGMMA_ROWS = 64
 _WARPS_A_CONSUMER = 4
-_BARRIER_BYTES = 8
+BARRIER_BYTES = 8
 _WAIT = r"""
 __device__ __forceinline__ void await_phase(unsigned barrier, unsigned parity) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -62,7 +62,7 @@ class ConsumerLayout:
 
 def barrier_bytes(stages: int) -> int:
     """The shared memory of a `Pipeline`: two barriers a stage, and two for the consumers' turns."""
-    return _BARRIER_BYTES * (2 * stages + 2)
+    return BARRIER_BYTES * (2 * stages + 2)
 
 
 class Pipeline:
@@ -76,7 +76,7 @@ class Pipeline:
         self.stage, self.phase = variable("stage", 0), variable("phase", 0)
 
     def _barrier(self, index: Expr) -> Expr:
-        return self.thread.shared + u32(self.barriers_offset + index * _BARRIER_BYTES)
+        return self.thread.shared + u32(self.barriers_offset + index * BARRIER_BYTES)
 
     def full(self, stage: Expr) -> Expr:
         return self._barrier(stage)

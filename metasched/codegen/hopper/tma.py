@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from metasched.codegen.emit import Expr, Thread, cast, i32, ptx, ptx_value, strided, u32, when
 from metasched.codegen.fragments import FRAGMENT_ROWS
-from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.shared_tile import ROW_BYTES, SWIZZLED_WIDTHS, SharedTile, Stage
 from metasched.codegen.stores import staging_row_bytes
 from metasched.codegen.tile_scheduler import Tile, Tiling
 from metasched.codegen.values import VECTOR_BYTES
@@ -36,9 +36,11 @@ def input_map(tile: SharedTile, dtype: DType, sharers: int, l2_promotion: int) -
     return _tensor_map(source.stored, source.byte_offset, dtype, box, l2_promotion, source.run_time_rows)
 
 
-def output_map(c: Operand, tile_n: int, run_time_rows: bool) -> TensorMap:
-    """The map through which a `StagedStore` writes."""
-    return _tensor_map(c, 0, c.dtype, (staging_row_bytes(c.dtype, tile_n), FRAGMENT_ROWS), 0, run_time_rows)
+def output_map(c: Operand, tile_n: int, run_time_rows: bool, box: tuple[int, int] | None = None) -> TensorMap:
+    """The map through which a `StagedStore` writes. A `box` of its own is its bytes a row, and its rows."""
+    return _tensor_map(
+        c, 0, c.dtype, box or (staging_row_bytes(c.dtype, tile_n), FRAGMENT_ROWS), 0, run_time_rows
+    )
 
 
 def _tensor_map(
@@ -54,7 +56,7 @@ def _tensor_map(
         extents=stored.extents[::-1],
         strides=(strides[0], strides[1] or strides[0]),
         box=(row_bytes // dtype.size, rows, 1),
-        swizzle_bytes=row_bytes,
+        swizzle_bytes=row_bytes if row_bytes in SWIZZLED_WIDTHS else 0,
         l2_promotion_bytes=promotion,
         run_time_rows=run_time_rows,
     )

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.run_time_rows import mark_skippable
@@ -23,6 +24,8 @@ class CpuDot(Space):
     name = "cpu_dot"
 
     def share(self, workload: Matmul, target: Target) -> float:
+        if breaks_invariance(self.name, workload, target):
+            return 0
         along_k = all(workload.k_contiguous(name) or workload.operands[name].pitch == 1 for name in "ab")
         if target.kind != "cpu" or not along_k or not 2 <= _lanes(workload, target) < workload.k:
             return 0
@@ -42,6 +45,9 @@ class CpuDot(Space):
         return [
             Sketch(fixed, {"unroll": unrolls}, weight) for fixed, weight in favour_fastest(estimates, 8, 4)
         ]
+
+    def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        return OTHER_ORDER if breaks_invariance(self.name, workload, target) else None
 
     def schedule(self, sch: Any, workload: Matmul, target: Target, values: Mapping[str, Any]) -> None:
         for load in ("load_a", "load_b"):

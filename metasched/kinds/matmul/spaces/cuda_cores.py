@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from metasched.integers import ceil_div
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
 from metasched.kinds.matmul.tir import pad_to_tiles
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
@@ -23,7 +24,7 @@ class CudaCores(Space):
 
     def share(self, workload: Matmul, target: Target) -> float:
         """Small, because every other GPU space is faster where it applies."""
-        return 0.005 if target.kind == "cuda" else 0
+        return 0.005 if target.kind == "cuda" and not breaks_invariance(self.name, workload, target) else 0
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         def sides(extent: int) -> list[int]:
@@ -48,10 +49,13 @@ class CudaCores(Space):
                 },
                 weight,
             )
-            for fixed, weight in favour_fastest(estimates, keep=8, sharpness=4)
+            # Each takes long to trace, and from sm_80 on they are hardly ever drawn.
+            for fixed, weight in favour_fastest(estimates, keep=2 if target.sm >= 80 else 8, sharpness=4)
         ]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        if breaks_invariance(self.name, workload, target):
+            return OTHER_ORDER
         threads = decisions["threads_down"] * decisions["threads_across"]
         sums = decisions["tile_rows"] * decisions["tile_columns"] // threads
         if not 32 <= threads <= 512:

@@ -32,6 +32,7 @@ from metasched.codegen.tile_scheduler import MAX_TILES, Tile
 from metasched.codegen.values import VECTOR_BYTES, load_words, pack, store_words, unpack
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.gpu import epilogue_of, inputs_of, parameters_of
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.sampling_weights import evenly
@@ -68,6 +69,8 @@ class Gemv(Space):
     name = "gemv"
 
     def share(self, workload: Matmul, target: Target) -> float:
+        if breaks_invariance(self.name, workload, target):
+            return 0
         whole_vectors = workload.k * workload.in_type.size % VECTOR_BYTES == 0
         applies = target.sm >= 80 and workload.k_contiguous("b") and not workload.in_type.scaled
         return 0.5 if applies and whole_vectors and workload.m <= _MAX_ROWS else 0
@@ -87,6 +90,8 @@ class Gemv(Space):
         return sketches
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        if breaks_invariance(self.name, workload, target):
+            return OTHER_ORDER
         plan = _Plan(workload, **decisions)
         if (plan.columns + workload.m) * plan.unroll > 24:
             return "the vectors in flight do not fit in registers"

@@ -1,11 +1,12 @@
 """Assembles a `cp.async` kernel: a block for each tile, whose warps all load and multiply."""
 
 from metasched.codegen.ampere.fma import FmaOrder, WarpFma
-from metasched.codegen.ampere.loader import AsyncLoader, Ring
+from metasched.codegen.ampere.loader import AsyncLoader, Ring, TransposingLoader
 from metasched.codegen.ampere.main_loop import multiply_overlapped, multiply_stages
 from metasched.codegen.ampere.mma import DoubleReader, MatrixReader, WarpMma, WarpSmallDoubleMma, cleared_sums
 from metasched.codegen.emit import Expr, Grid, Thread, await_previous_kernel, build_kernel, sync_block
 from metasched.codegen.output import Output
+from metasched.codegen.shared_tile import SharedTile, TransposedTile
 from metasched.codegen.stores import StagedStore, store_directly
 from metasched.codegen.tile_scheduler import Tile, tile_of_block
 from metasched.integers import ceil_div
@@ -29,7 +30,7 @@ def async_copy_program(plan: Plan, name: str) -> Program:
         dependent=bool(plan.pdl),
     )
     kernel = build_kernel(grid, parameters_of(plan.workload, plan.inputs.workspace_bytes), [], body)
-    functions = {**plan.inputs.copy_kernels(name, plan.pdl), name: kernel}
+    functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
     return Program(functions, "tirx", workspace_bytes=plan.inputs.workspace_bytes)
 
 
@@ -38,9 +39,15 @@ def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
         thread.warp // plan.warps_across * plan.warp_rows,
         thread.warp % plan.warps_across * plan.warp_columns,
     )
+
+    def loader(buffer: SharedTile, first: Expr) -> AsyncLoader | TransposingLoader:
+        if isinstance(buffer, TransposedTile):
+            return TransposingLoader(buffer, thread, plan.threads, tile.group, first)
+        return AsyncLoader(buffer, thread, plan.threads, tile.group, first)
+
     loaders = {
-        name: AsyncLoader(plan.stage.buffers[name], thread, plan.threads, tile.group, first)
-        for name, first in (("a", tile.row), ("b", tile.column))
+        "a": loader(plan.stage.buffers["a"], tile.row),
+        "b": loader(plan.stage.buffers["b"], tile.column),
     }
     ring = Ring(thread, plan.stage, plan.stages, plan.steps, loaders)
     output = Output(epilogue_of(plan.workload), thread, False, plan.reach)

@@ -6,7 +6,7 @@ from functools import cached_property
 from metasched.codegen.emit import WARP
 from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.inputs import Input, Inputs
-from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
+from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, TransposedTile
 from metasched.codegen.stores import staging_row_bytes
 from metasched.codegen.tile_scheduler import MAX_TILES, TileOrder
 from metasched.integers import ceil_div
@@ -42,6 +42,8 @@ class Plan:
     by_column: int = 0  # multiply-add: a lane's columns are the outer loop
     serpentine: int = 0  # multiply-add: every other inner loop runs backwards
     transpose: int = 0  # multiply-add: inputs along K are copied, so that a lane holds one k at a time
+    transpose_on_load: int = 0  # multiply-add: the same without a copy
+    block_copy: int = 0  # the copy kernel transposes blocks in registers
 
     @property
     def threads(self) -> int:
@@ -62,6 +64,8 @@ class Plan:
     @cached_property
     def stage(self) -> Stage:
         def buffer(source: Input, extent: int) -> SharedTile:
+            if self.transpose_on_load and source.k_major:
+                return TransposedTile(source, extent, self.tile_k)
             # Lanes that read along a row meet no bank twice, and then need no swizzle.
             return SharedTile(source, extent, self.tile_k, swizzled=self.tensor_cores or source.k_major)
 
@@ -115,6 +119,8 @@ class Plan:
         # The system takes 1 KiB beside every block.
         if (self.shared_bytes + 1024) * self.blocks_per_sm > self.target.shared_bytes + 1024:
             return "the stages do not fit in shared memory"
+        if self.transpose and self.transpose_on_load:
+            return "the copies leave nothing to transpose"
         if self.pdl and self.target.sm < 90:
             return "dependent launch needs sm_90"
         if self.order.count > MAX_TILES:

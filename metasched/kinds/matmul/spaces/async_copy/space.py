@@ -13,6 +13,7 @@ from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.async_copy.kernel import async_copy_program
 from metasched.kinds.matmul.spaces.async_copy.plan import Plan
 from metasched.kinds.matmul.spaces.gpu import inputs_of, tiling_features
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance, order_is_fixed
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.sampling_weights import evenly, favour_fastest
@@ -20,11 +21,16 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 _GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm")
+_LONGEST_LOOP = 3072  # multiply-adds; more take seconds to compile
+
+
+def _has_long_k(workload: Matmul, target: Target) -> bool:
+    return workload.in_type.size == 8 and target.sm >= 90
 
 
 class _AsyncCopySpace(Space):
     tensor_cores: ClassVar[bool]
-    # The sides must be powers of two, because `SharedTile.moved` relies on it.
+    sketch_count: ClassVar[int] = 16
     warp_tiles: ClassVar[tuple[tuple[int, int], ...]]
 
     @abstractmethod
@@ -45,7 +51,7 @@ class _AsyncCopySpace(Space):
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         estimates = ((plan, self._cycles(plan)) for plan in self._geometries(workload, target))
         sketches = []
-        for plan, weight in favour_fastest(estimates, keep=16, sharpness=10):
+        for plan, weight in favour_fastest(estimates, self.sketch_count, sharpness=10):
             deepest = min(5, plan.steps + 1)
             stages = [count for count in range(2, deepest + 1) if not replace(plan, stages=count).obstacle()]
             choices = {
@@ -56,7 +62,12 @@ class _AsyncCopySpace(Space):
                 "pdl": {0: 0.2, 1: 1.0} if target.sm >= 90 else {0: 1.0},
                 **self._own_choices(plan),
             }
-            sketches.append(Sketch({name: getattr(plan, name) for name in _GEOMETRY}, choices, weight))
+            fixed = {name: getattr(plan, name) for name in _GEOMETRY}
+            if self._plan(
+                workload, target, fixed | {"transpose": max(choices.get("transpose", [0]))}
+            ).inputs.can_copy_in_blocks:
+                fixed["block_copy"] = 1
+            sketches.append(Sketch(fixed, choices, weight))
         return sketches
 
     def _geometries(self, workload: Matmul, target: Target) -> Iterator[Plan]:
@@ -86,6 +97,10 @@ class _AsyncCopySpace(Space):
         return tiles * (plan.steps * step * idle + (1500 + rows * columns / 8) / resident)
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        if breaks_invariance(self.name, workload, target):
+            return OTHER_ORDER
+        if order_is_fixed(workload) and decisions.get("long_k", 0) != _has_long_k(workload, target):
+            return OTHER_ORDER
         return self._plan(workload, target, decisions).obstacle()
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
@@ -104,34 +119,41 @@ class _AsyncCopySpace(Space):
 
 class AsyncMma(_AsyncCopySpace):
     name = "mma"
+    defaults: ClassVar[Decisions] = {"block_copy": 0}
     tensor_cores = True
     warp_tiles = ((16, 16), (16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64))
 
     def share(self, workload: Matmul, target: Target) -> float:
-        if workload.product_type.tensor_core_sm != 80 or target.sm < 80:
+        first_sm = workload.product_type.tensor_core_sm
+        if first_sm is None or target.sm < first_sm or breaks_invariance(self.name, workload, target):
             return 0
         # wgmma is half as fast again, but its tiles have 64 rows and start slowly.
         small = workload.m * workload.n < 64 * 64 or workload.flops < 2**27
-        return 1.0 if target.arch != "sm_90a" or workload.in_type.size == 8 or small else 0.02
+        # Hopper's `mma.sync` has no fp8 of its own, and converts to float16 first.
+        competes = workload.in_type.size == 8 or (small and not workload.in_type.scaled)
+        return 1.0 if target.arch != "sm_90a" or competes else 0.02
 
     def _products_a_cycle(self, workload: Matmul) -> float:
         return 128 if workload.in_type.size == 8 else 2048 / workload.in_type.size
 
     def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]:
         workload = plan.workload
-        has_long_k = workload.in_type.size == 8 and plan.target.sm >= 90
+        has_long_k = _has_long_k(workload, plan.target)
         return {
             "staging": evenly((0, 1) if staging_row_bytes(workload.out_type, plan.warp_columns) else (0,)),
             "slabs": {1: 1.0, 2: 0.6} if plan.steps >= 8 else {1: 1.0},
             "overlap": evenly((0, 1) if plan.steps > 1 else (0,)),
-            "long_k": evenly((0, 1) if has_long_k else (0,)),
+            "long_k": evenly((1,) if has_long_k and order_is_fixed(workload) else range(1 + has_long_k)),
         }
 
 
 class AsyncFma(_AsyncCopySpace):
     name = "fma"
     tensor_cores = False
-    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
+    # A side of 96 is three whole boxes, so it keeps `SharedTile.moved` right as powers of two do.
+    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32), (32, 96), (96, 32))
+    sketch_count = 24
+    defaults: ClassVar[Decisions] = {"transpose_on_load": 0, "block_copy": 0}
 
     def share(self, workload: Matmul, target: Target) -> float:
         """It takes the 32-bit inputs that tensor cores are not allowed to round."""
@@ -148,12 +170,15 @@ class AsyncFma(_AsyncCopySpace):
 
         lanes = favour_fastest(((down, loads(down)) for down in (4, 8)), keep=2, sharpness=6)
         workload = plan.workload
+        along_k = any(map(workload.k_contiguous, "ab"))
         # The copy is repaid only where every element is used many times.
-        worth_copying = min(workload.m, workload.n) >= 512 and any(map(workload.k_contiguous, "ab"))
+        worth_copying = min(workload.m, workload.n) >= 256 and along_k
+        unrolls = {4: 0.2, 8: 0.5, 16: 1.0, 32: 1.0}
         return {
             "lanes_down": dict(lanes),
-            "unroll": {4: 0.5, 8: 1.0, 16: 1.0, 32: 0.3},
+            "unroll": {k: weight for k, weight in unrolls.items() if k * plan.sum_registers <= _LONGEST_LOOP},
             "by_column": {0: 1.0, 1: 0.3},
             "serpentine": {0: 0.3, 1: 1.0},
-            "transpose": evenly((0, 1) if worth_copying else (0,)),
+            "transpose": {0: 0.3, 1: 1.0} if worth_copying else {0: 1.0},
+            "transpose_on_load": evenly(range(1 + along_k)),
         }

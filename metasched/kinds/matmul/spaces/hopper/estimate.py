@@ -3,8 +3,8 @@
 Times are cycles and rates are bytes a cycle. The constants are rounded from a fit to trials on an H200.
 """
 
+from metasched.codegen.hopper.stream_k import most_parts, shared_tiles
 from metasched.codegen.shared_tile import ROW_BYTES
-from metasched.codegen.stores import staging_row_bytes
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.hopper.plan import Plan
 from metasched.target import Target
@@ -17,6 +17,7 @@ _LOAD_LATENCY, _MULTICAST_LATENCY = 1500, 250
 _SHORTEST_STEP = 250  # a stage's barriers and the start of a wgmma
 _STAGED_RATE, _DIRECT_RATE, _PEER_RATE = 32, 5, 16
 _SPLIT_BARRIERS = 400
+_EXCHANGE_LATENCY, _EXCHANGE_RATE = 1000, 128
 
 
 def _slowest(*times: float) -> float:
@@ -41,8 +42,22 @@ def estimated_cycles(plan: Plan) -> float:
         busy = tiles * max(summing, (summing + storing) / 2) + min(summing, storing)
     else:
         busy = tiles * (summing + storing)
+    if plan.stream_k:
+        busy = _stream_k_cycles(plan, summing, storing)
     start = _LAUNCH + _CLUSTER_LAUNCH * (plan.cluster.size > 1)
     return start + _slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
+
+
+def _stream_k_cycles(plan: Plan, summing: float, storing: float) -> float:
+    """A block writes one tile of partial sums, and reads those of every other block that shares a tile."""
+    tiles = plan.order.count
+    shared = shared_tiles(tiles, plan.clusters, plan.stream_k)
+    sharers = min(plan.clusters, shared * most_parts(plan.steps))
+    passing = (1 + ceil_div(sharers, shared)) * (
+        _EXCHANGE_LATENCY + plan.tile_m * plan.tile_n * 4 / _EXCHANGE_RATE
+    )
+    whole = (tiles - shared) // plan.clusters
+    return (whole + shared / sharers) * summing + ceil_div(tiles, plan.clusters) * storing + passing
 
 
 def _slab_cycles(plan: Plan, neighbours: int) -> float:
@@ -73,7 +88,7 @@ def _store_cycles(plan: Plan) -> float:
     elements = min(plan.tile_m, plan.extents[0]) * min(plan.tile_n, plan.extents[1])
     rate = _DIRECT_RATE / (1 + plan.swap)
     if plan.staging:
-        rate = _STAGED_RATE * (staging_row_bytes(workload.out_type, plan.tile_n) / ROW_BYTES) ** 0.5
+        rate = _STAGED_RATE * min(1, plan.store_row_bytes / ROW_BYTES) ** 0.5
     instructions = sum(2 if step.exact else 14 for step in workload.steps)
     storing = 100 + elements * (workload.out_type.size / rate + instructions / 128)
     if plan.split_k == 1:

@@ -1,5 +1,7 @@
 """Assembles the Hopper kernel: one warp loads, and the warpgroups before it multiply and store."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from tvm import tirx
 
 from metasched.codegen.emit import (
@@ -21,17 +23,19 @@ from metasched.codegen.emit import (
     variable,
     when,
 )
-from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments
-from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline
-from metasched.codegen.hopper.split_k import reduce_and_store
+from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments, HeldRow
+from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline, barrier_bytes
+from metasched.codegen.hopper.split_k import PulledSum, PushedSum
+from metasched.codegen.hopper.stream_k import Exchange, StreamKScheduler
 from metasched.codegen.hopper.tma import L2Prefetcher, TmaLoader, evict_first_policy, input_map, output_map
 from metasched.codegen.hopper.wgmma import MainLoop, Promotion, SharedOperand
 from metasched.codegen.output import Output
 from metasched.codegen.stores import OUTPUT_MAP, StagedStore, store_directly, tma_can_store
-from metasched.codegen.tile_scheduler import PersistentScheduler
+from metasched.codegen.tile_scheduler import PersistentScheduler, Work
+from metasched.codegen.values import global_address
 from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
 from metasched.kinds.matmul.spaces.hopper.plan import Plan
-from metasched.runtime.artifact import TensorMap
+from metasched.runtime.artifact import WORKSPACE, TensorMap
 from metasched.spaces.base import Program
 
 
@@ -45,10 +49,10 @@ def hopper_program(plan: Plan, name: str) -> Program:
         blocks_per_sm=plan.blocks_per_sm,
         dependent=bool(plan.pdl),
     )
-    parameters = parameters_of(plan.workload, plan.inputs.workspace_bytes)
+    parameters = parameters_of(plan.workload, plan.workspace_bytes)
     kernel = build_kernel(grid, parameters, list(maps), lambda thread: _Block(plan, thread).run(list(maps)))
-    functions = {**plan.inputs.copy_kernels(name, plan.pdl), name: kernel}
-    return Program(functions, "tirx", maps, plan.inputs.workspace_bytes)
+    functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
+    return Program(functions, "tirx", maps, plan.workspace_bytes)
 
 
 def _tensor_maps(plan: Plan) -> dict[str, TensorMap]:
@@ -58,8 +62,17 @@ def _tensor_maps(plan: Plan) -> dict[str, TensorMap]:
         for load, tile in plan.loads
     }
     if plan.staging and tma_can_store(c):
-        maps[OUTPUT_MAP] = output_map(c, plan.tile_n, run_time_rows=bool(workload.min_m))
+        maps[OUTPUT_MAP] = output_map(
+            c, plan.tile_n, bool(workload.min_m), (plan.store_row_bytes, FRAGMENT_ROWS)
+        )
     return maps
+
+
+def _split_sum(plan: Plan, thread: Thread) -> PulledSum | None:
+    if plan.push:
+        barrier = thread.shared + u32(plan.barriers_offset + barrier_bytes(plan.stages))
+        return PushedSum(thread, plan.split_k, plan.layout.threads, barrier, plan.tile_m, plan.tile_n)
+    return PulledSum(thread, plan.split_k, plan.layout.threads) if plan.split_k > 1 else None
 
 
 class _Block:
@@ -68,7 +81,13 @@ class _Block:
         self.pipeline = Pipeline(
             thread, plan.stages, plan.stage_bytes, plan.barriers_offset, plan.cluster.multicast
         )
-        self.scheduler = PersistentScheduler(plan.tiling, thread, thread.rows(plan.workload.m))
+        rows = thread.rows(plan.workload.m)
+        self.scheduler = (
+            StreamKScheduler(plan.tiling, thread, rows, plan.stream_k)
+            if plan.stream_k
+            else PersistentScheduler(plan.tiling, thread, rows)
+        )
+        self.split_sum = _split_sum(plan, thread)
         self.producer_warp = plan.layout.threads // WARP
 
     def run(self, maps: list[str]) -> None:
@@ -76,15 +95,19 @@ class _Block:
         with when(self.scheduler.has_work):
             self._set_up(maps)
             either(self.thread.warp >= self.producer_warp, self._produce, self._consume)
-            if self.plan.split_k > 1:
-                sync_cluster()  # a peer may still be reading this block's sums
+            if self.split_sum:
+                self.split_sum.leave()
 
     def _set_up(self, maps: list[str]) -> None:
         plan, thread = self.plan, self.thread
         with when(thread.warp == self.producer_warp), one_lane():
             for name in maps:
                 ptx("prefetch.tensormap", thread.addresses[name])
+            if plan.early:
+                self._prefetch(self._loader())
         with when(thread.warp == 0), one_lane():
+            if self.split_sum:
+                self.split_sum.initialise()
             self.pipeline.initialise(plan.layout.per_tile, take_turns=bool(plan.pingpong or plan.skew))
         if plan.cluster.multicast > 1:
             sync_cluster("relaxed")  # `initialise` ends with its own fence
@@ -95,11 +118,10 @@ class _Block:
         if plan.register_split:
             ptx("setmaxnreg.dec.sync.aligned.u32", plan.register_split[0])
         with when(self.thread.warp == self.producer_warp), one_lane():
-            loader = TmaLoader(self.thread, plan.stage, [load for load, _ in plan.loads])
+            loader = self._loader()
             prefetcher = L2Prefetcher(loader, plan.tiling)
-            if plan.prefetch:
-                first = self.scheduler.first()
-                prefetcher.request_steps(first.tile, first.first_step, tirx.min(plan.prefetch, first.steps))
+            if plan.prefetch and not plan.early:
+                self._prefetch(loader)
             await_previous_kernel(plan.pdl)
             with self.scheduler.each() as work, loop("step", work.steps) as step:
                 pipeline.acquire()
@@ -110,8 +132,16 @@ class _Block:
                         prefetcher.request_step(work.tile, work.first_step + step + plan.prefetch)
             if plan.cluster.multicast > 1:
                 pipeline.drain()
-        if plan.split_k > 1:
-            sync_cluster()  # the one in `reduce_and_store` counts every thread
+        if self.split_sum:
+            self.split_sum.stand_by()
+
+    def _loader(self) -> TmaLoader:
+        return TmaLoader(self.thread, self.plan.stage, [load for load, _ in self.plan.loads])
+
+    def _prefetch(self, loader: TmaLoader) -> None:
+        first = self.scheduler.first()
+        count = tirx.min(self.plan.prefetch, first.steps)
+        L2Prefetcher(loader, self.plan.tiling).request_steps(first.tile, first.first_step, count)
 
     def _consume(self) -> None:
         plan, thread = self.plan, self.thread
@@ -120,7 +150,13 @@ class _Block:
         consumer = thread.warp // 4
         first_row = plan.layout.first_row(consumer)
         main_loop = self._main_loop(first_row)
-        output = Output(epilogue_of(plan.workload), thread, bool(plan.swap), plan.tiling.reach)
+        epilogue = epilogue_of(plan.workload)
+        output = Output(
+            epilogue.with_relu_on_store() if plan.lean_epilogue else epilogue,
+            thread,
+            bool(plan.swap),
+            plan.tiling.reach,
+        )
         staged = self._staged_store(output)
         if plan.pingpong:
             self.pipeline.skip(consumer * plan.steps)
@@ -130,16 +166,33 @@ class _Block:
         with self.scheduler.each(consumer, 2) if plan.pingpong else self.scheduler.each() as work:
             workers = WARPGROUP * plan.layout.per_tile
             output.prefetch(work.tile, plan.tile_m, plan.tile_n, thread.index % workers, workers)
+            vectors = (
+                filter(HeldRow.takes, output.epilogue.operands)
+                if plan.lean_epilogue and not plan.swap and plan.split_k == 1
+                else ()
+            )
+            held = [HeldRow(operand, output, work.tile, plan.tile_n) for operand in vectors]
+            if plan.stream_k:
+                # Otherwise the compiler keeps the last tile's sums alive, and runs out of registers.
+                main_loop.sums[0].clear()
             (sums,) = self._multiply_in_turn(main_loop, work.steps, consumer, turn)
             mine = work.tile.moved(first_row).moved(thread.warp % 4 * FRAGMENT_ROWS)
-            if plan.split_k > 1:
-                reduce_and_store(sums, output, mine, plan.split_k, plan.layout.threads)
-            elif staged:
-                staged.store(sums.finished(output, mine), mine)
-            else:
-                store_directly(sums.finished(output, mine), output, mine)
+            with self._completed(sums, work):
+                if self.split_sum:
+                    self.split_sum.finish_and_write(sums, output, mine)
+                elif staged:
+                    staged.store(sums.finished(output, mine, held), mine)
+                else:
+                    store_directly(sums.finished(output, mine, held), output, mine)
         if staged:
             staged.wait()  # shared memory must outlive TMA's reads of it
+
+    def _completed(self, sums: Fragments, work: Work) -> AbstractContextManager[None]:
+        """Under stream-K, only the block that sums a tile's last steps stores it."""
+        if not isinstance(self.scheduler, StreamKScheduler):
+            return nullcontext()
+        memory = global_address(self.thread.addresses[WORKSPACE], self.plan.inputs.workspace_bytes, 1)
+        return Exchange(self.scheduler, memory, self.plan.layout.threads).completed(sums, work)
 
     def _main_loop(self, first_row: Expr) -> MainLoop:
         plan, workload = self.plan, self.plan.workload
@@ -175,4 +228,4 @@ class _Block:
             return None
         memory = self.thread.shared + u32(plan.staging_offset)
         policy = evict_first_policy() if plan.stream_output else None
-        return StagedStore(output, memory, plan.tile_n, plan.staging, hopper=True, policy=policy)
+        return StagedStore(output, memory, plan.tile_n, plan.staging, True, policy, plan.store_row_bytes)

@@ -5,16 +5,26 @@ from functools import cached_property
 
 from metasched.codegen.emit import WARP
 from metasched.codegen.fragments import FRAGMENT_ROWS
-from metasched.codegen.hopper.pipeline import WARPGROUP, ConsumerLayout, barrier_bytes
+from metasched.codegen.hopper.pipeline import (
+    BARRIER_BYTES,
+    WARPGROUP,
+    WGMMA_ROWS,
+    ConsumerLayout,
+    barrier_bytes,
+)
+from metasched.codegen.hopper.split_k import pushed_bytes
+from metasched.codegen.hopper.stream_k import exchange_bytes, most_parts
 from metasched.codegen.hopper.tma import TmaLoad
 from metasched.codegen.inputs import Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
-from metasched.codegen.stores import staging_row_bytes
+from metasched.codegen.stores import plain_staging_columns, staging_row_bytes
 from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div, round_up
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
 from metasched.target import Target
 from metasched.workload import Matmul
 
+MAX_UNPROMOTED_SLABS = 2
 _RESERVED_SHARED = 1024  # the system takes this much beside every block
 _MAX_BOX_ROWS = 256  # TMA's limit
 _REGISTERS_A_SCHEDULER = 16384  # each of the four schedulers serves every fourth warp
@@ -52,6 +62,13 @@ class Plan:
     stream_input: int = 0  # L2 evicts the larger input first
     stream_output: int = 0
     promote: int = 0  # stages between additions into full-precision sums; 0 for never
+    stream_k: int = 0  # the last so many waves, of which one is partial, are cut evenly along K
+    push: int = 0  # split-K sends its sums to the block that adds them, instead of being read by it
+    trim: int = 0  # a stage holds only the rows of A that exist, where M is less than one instruction's
+    early: int = 0  # the first requests into L2 come before the barriers are set up
+    lean_epilogue: int = 0  # row vectors are loaded before the main loop, and a final relu is free
+    store_columns: int = 0  # the width of unswizzled staging buffers; 0 for swizzled ones
+    block_copy: int = 0  # the copy kernel transposes blocks in registers
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -77,12 +94,17 @@ class Plan:
     def tile_k(self) -> int:
         return self.slabs * ROW_BYTES // self.workload.in_type.size
 
+    @property
+    def loaded_rows(self) -> int:
+        """With `trim`, `wgmma` reads past them into whatever follows, for rows of C that are never stored."""
+        return round_up(self.workload.m, 8 * self.cluster_columns) if self.trim else self.tile_m
+
     @cached_property
     def stage(self) -> Stage:
         rows, columns = (self.inputs.b, self.inputs.a) if self.swap else (self.inputs.a, self.inputs.b)
         return Stage(
             {
-                "rows": SharedTile(rows, self.tile_m, self.tile_k),
+                "rows": SharedTile(rows, self.loaded_rows, self.tile_k),
                 "columns": SharedTile(columns, self.tile_n, self.tile_k),
             }
         )
@@ -100,7 +122,7 @@ class Plan:
             for axis, name in enumerate(self.stage.buffers)
         ]
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return ceil_div(self.workload.k, self.tile_k)
 
@@ -116,7 +138,7 @@ class Plan:
             self.order, self.tile_m, self.tile_n, self.steps, self.cluster, self.clusters, bool(self.swap)
         )
 
-    @property
+    @cached_property
     def resident_clusters(self) -> int:
         if self.cluster.size <= 2:
             return self.target.cores * self.blocks_per_sm // self.cluster.size
@@ -127,25 +149,41 @@ class Plan:
     @property
     def clusters(self) -> int:
         """How many are launched. Split-K overwrites the stages with sums, so a cluster takes one tile."""
+        if self.stream_k:
+            return min(self.order.count * most_parts(self.steps), self.resident_clusters)
         return self.order.count if self.split_k > 1 else min(self.order.count, self.resident_clusters)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return self.stage.byte_count
 
     @property
     def staging_offset(self) -> int:
         partial_sums = self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
-        return round_up(max(self.stages * self.stage_bytes, partial_sums), 1024)
+        if self.push:
+            partial_sums = pushed_bytes(self.tile_m, self.tile_n, self.split_k)
+        overrun = max(0, self.tile_m - self.loaded_rows - self.tile_n * self.slabs) * ROW_BYTES
+        return round_up(max(self.stages * self.stage_bytes + overrun, partial_sums), 1024)
+
+    @property
+    def store_row_bytes(self) -> int:
+        """The width of a staging buffer; 0 if this tile suits none."""
+        dtype = self.workload.out_type
+        return self.store_columns * dtype.size or staging_row_bytes(dtype, self.tile_n)
 
     @property
     def barriers_offset(self) -> int:
-        buffer = FRAGMENT_ROWS * staging_row_bytes(self.workload.out_type, self.tile_n)
+        buffer = FRAGMENT_ROWS * self.store_row_bytes
         return self.staging_offset + self.consumers * WARPGROUP // WARP * self.staging * buffer
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + barrier_bytes(self.stages)
+        return self.barriers_offset + barrier_bytes(self.stages) + self.push * BARRIER_BYTES
+
+    @property
+    def workspace_bytes(self) -> int:
+        exchange = exchange_bytes(self.tiling, self.layout.threads) if self.stream_k else 0
+        return self.inputs.workspace_bytes + exchange
 
     @property
     def shared_limit(self) -> int:
@@ -175,6 +213,12 @@ class Plan:
         # `setmaxnreg` acts on whole warpgroups; otherwise one warp is enough to issue loads.
         return WARPGROUP * self.consumers + (WARPGROUP if self.register_split else WARP)
 
+    @property
+    def sums_in_order(self) -> bool:
+        """Whether one accumulator takes K from start to end, and fp8 is promoted at the usual places."""
+        usual = self.promote * self.slabs == MAX_UNPROMOTED_SLABS * self.workload.in_type.scaled
+        return usual and self.split_k == 1 and not self.stream_k
+
     def obstacle(self) -> str | None:
         """The first hardware rule that these decisions break."""
         widest, step = (
@@ -195,12 +239,26 @@ class Plan:
             return "the stages do not fit in shared memory"
         if self.split_k > 1 and (self.cluster.multicast > 1 or self.pingpong or self.split_k > self.steps):
             return "split-K needs a cluster of its own, and a step for every block"
-        if self.staging and (self.swap or not staging_row_bytes(self.workload.out_type, self.tile_n)):
+        if self.staging and (self.swap or not self.store_row_bytes):
             return "this output cannot be staged"
+        if self.store_columns not in (0, plain_staging_columns(self.workload.operands["c"], self.tile_n)):
+            return "these staging buffers do not suit the tile"
         if self.lookahead and not 0 < self.prefetch < self.steps // self.split_k:
             return "there is nothing to look ahead to"
         if self.skew and (self.layout.per_tile != 2 or not self.skew + 1 < self.stages < self.steps):
             return "a consumer can trail only within the ring, and only by less than a tile"
+        if self.stream_k and (self.split_k > 1 or self.pingpong or self.skew):
+            return "stream-K cuts K by itself, into pieces of unequal length"
+        if self.stream_k and self.stream_k * self.resident_clusters**2 * self.steps > MAX_TILES:
+            return "stream-K counts steps in 32 bits"
+        if self.trim and (self.swap or not self.inputs.a.k_major or self.cluster_rows > 1):
+            return "only rows of A that run along K can be left out"
+        if self.trim and not self.loaded_rows < self.tile_m == WGMMA_ROWS:
+            return "there are no rows to leave out"
+        if order_is_fixed(self.workload) and not self.sums_in_order:
+            return OTHER_ORDER
+        if self.early and not self.prefetch:
+            return "there is nothing to request early"
         if self.order.count * self.cluster.size > MAX_TILES:
             return "too many tiles"
         return None

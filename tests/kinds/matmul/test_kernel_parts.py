@@ -1,0 +1,144 @@
+"""Parts of GPU kernels that random draws seldom reach, each at the edges of what it takes."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from oracle import assert_computes, build, kernel_of, make_operands
+
+from metasched import Matmul, Status
+from metasched.measure.runner_client import RunnerClient
+from metasched.spaces import SPACES
+from metasched.target import generic_gpu
+
+HOPPER = {"swap": 0, "consumers": 1, "blocks": 1, "tile_columns": 64, "stages": 4, "pdl": 1, "group": 4}
+WIDE = {"consumers": 2, "tile_columns": 256, "staging": 2}
+WARPS = {"warps_down": 2, "warps_across": 2, "warp_rows": 32, "warp_columns": 32, "stages": 3}
+USUAL = {
+    "hopper": HOPPER,
+    "mma": WARPS,
+    "fma": WARPS | {"lanes_down": 4, "unroll": 8, "transpose_on_load": 1},
+}
+
+
+def half(m, n, k, **fields):
+    return Matmul(m, n, k, **{"dtype": "f16", "layout": "nt"} | fields)
+
+
+CASES = {
+    "stream-K of one tile": ("hopper", half(60, 50, 4000), {"stream_k": 1}),
+    "stream-K of few tiles": ("hopper", half(40, 3000, 1500), {"stream_k": 1, "swap": 1, "tile_columns": 40}),
+    "stream-K of short tiles": ("hopper", half(900, 1000, 130, accumulate=True), {"stream_k": 1}),
+    "stream-K of whole waves": ("hopper", half(768, 1408, 512), {"stream_k": 1, "prefetch": 2, "early": 1}),
+    "stream-K in clusters": (
+        "hopper",
+        half(2500, 4000, 600, epilogue="bias+relu"),
+        WIDE | {"stream_k": 2, "cluster_rows": 2, "lean_epilogue": 1},
+    ),
+    "stream-K of a range": ("hopper", half(1500, 1001, 1003, min_m=1), {"stream_k": 2, "staging": 1}),
+    "stream-K of a batch": (
+        "hopper",
+        half(130, 200, 1100, batch=7, dtype="int8"),
+        {"stream_k": 1, "blocks": 2},
+    ),
+    "stream-K of fp8": ("hopper", half(300, 2000, 2000, dtype="fp8"), {"stream_k": 1, "promote": 2}),
+    "pushed sums": (
+        "hopper",
+        half(250, 500, 1000, epilogue="bias"),
+        WIDE | {"staging": 0, "split_k": 3, "push": 1},
+    ),
+    "pushed to few": ("hopper", half(9, 700, 2000), {"swap": 1, "tile_columns": 16, "split_k": 8, "push": 1}),
+    "pushed in a range": (
+        "hopper",
+        half(300, 100, 700, dtype="int8", min_m=1),
+        {"blocks": 2, "split_k": 2, "push": 1},
+    ),
+    "trimmed": ("hopper", half(3, 1000, 520), {"trim": 1, "tile_columns": 8, "slabs": 2}),
+    "trimmed and shared": (
+        "hopper",
+        half(40, 999, 1520, layout="nn", min_m=2),
+        {"trim": 1, "cluster_columns": 2, "staging": 1, "slabs": 4, "stages": 3},
+    ),
+    "lean epilogue": (
+        "hopper",
+        half(300, 402, 200, dtype="bf16", epilogue="bias+mul+bias+relu"),
+        {"consumers": 2, "pingpong": 1, "tile_columns": 176, "lean_epilogue": 1},
+    ),
+    "lean float32 bias": (
+        "hopper",
+        half(70, 130, 64, out_dtype="f32", epilogue="bias+relu"),
+        {"tile_columns": 80, "staging": 2, "lean_epilogue": 1},
+    ),
+    "lean and swapped": ("hopper", half(5, 131, 64, epilogue="bias+relu"), {"swap": 1, "lean_epilogue": 1}),
+    "fp8": ("mma", half(200, 136, 3000, dtype="fp8", epilogue="bias"), {"overlap": 1, "staging": 1}),
+    "fp8 copied first": ("mma", half(33, 67, 45, dtype="fp8", layout="tn"), {}),
+    "both transposed": ("fma", Matmul(131, 70, 203, layout="nt", min_m=1), {}),
+    "96 rows": ("fma", Matmul(200, 130, 64, batch=3), {"warp_rows": 96, "lanes_down": 8}),
+    "96 rows along K": ("fma", Matmul(200, 130, 64), {"warp_rows": 96, "transpose_on_load": 0}),
+    "copied in blocks": (
+        "fma",
+        Matmul(203, 131, 100, layout="nt", min_m=2),
+        {"warp_rows": 96, "transpose_on_load": 0, "transpose": 1, "block_copy": 1},
+    ),
+    "bytes copied in blocks": (
+        "hopper",
+        half(36, 260, 77, batch=3, dtype="int8", layout="tn"),
+        {"block_copy": 1},
+    ),
+    "odd width": (
+        "hopper",
+        half(300, 1000, 200, min_m=5),
+        {"tile_columns": 168, "staging": 2, "store_columns": 56},
+    ),
+    "whole rows staged": (
+        "hopper",
+        half(200, 400, 64, batch=2, epilogue="bias+relu"),
+        {"blocks": 2, "tile_columns": 136, "staging": 1, "store_columns": 136, "lean_epilogue": 1},
+    ),
+    "96 columns": ("fma", Matmul(64, 400, 100, dtype="int32", layout="tt"), {"warp_columns": 96}),
+}
+
+
+def artifact_of(case, target):
+    space, workload, decisions = CASES[case]
+    return build(workload, target, SimpleNamespace(space=space, decisions=USUAL[space] | decisions))
+
+
+@pytest.fixture(scope="module")
+def runner(gpu):
+    with closing(RunnerClient(gpu)) as client:
+        yield client
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_right_and_repeats_exactly(case, gpu, runner):
+    space, workload, _ = CASES[case]
+    if not SPACES[space].share(workload, gpu):
+        pytest.skip(f"{space} has no kernels for {gpu}")
+    artifact = artifact_of(case, gpu)
+    measurement = runner.screen(workload, artifact)
+    assert measurement.status is Status.OK, measurement.error
+    kernel = kernel_of(workload, gpu, artifact)
+    assert_computes(kernel)
+
+    def result():
+        arrays = make_operands(workload)
+        return kernel(arrays.pop("a"), arrays.pop("b"), out=arrays.pop("c"), **arrays).tobytes()
+
+    assert result() == result() == result()
+
+
+@pytest.mark.parametrize(
+    "case", ["stream-K of a range", "pushed to few", "lean epilogue", "odd width", "copied in blocks"]
+)
+def test_it_compiles_without_a_gpu(case):
+    assert artifact_of(case, generic_gpu("sm_90a")).binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_120"])
+def test_fp8_reaches_the_tensor_cores_without_wgmma(arch):
+    target, workload = generic_gpu(arch), CASES["fp8"][1]
+    assert SPACES["mma"].share(workload, target) > 100 * SPACES["cuda_cores"].share(workload, target)
+    assert "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" in artifact_of("fp8", target).source
+    assert not SPACES["mma"].share(workload, generic_gpu("sm_86"))
