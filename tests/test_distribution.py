@@ -23,7 +23,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
-EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples/model_timing.py"})
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)

@@ -73,6 +73,11 @@ else:  # before PyTorch 2.9
         return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
+def storage_at(address: int, device: Any, nbytes: int) -> Any:
+    """A storage over memory that something else owns."""
+    return _private("_C._construct_storage_from_data_pointer")(address, device, nbytes)
+
+
 def transformed() -> bool:
     """Whether a transform of `torch.func`, or forward-mode differentiation, is under way."""
     return bool(forward_ad._current_level >= 0 or _func_transforms())

@@ -69,9 +69,12 @@ class Change:
         ]
         if names := sorted({each.kernel.name for each in choices if each.kernel}):
             self.kernel = ", ".join(names)
+        elif not any(each.tuned for each in choices):
+            self.refusal = if_untuned
+        elif self.use.joined:  # one wide product of PyTorch's may still beat several narrow ones
+            self.kernel = "PyTorch's kernel"
         else:
-            tuned = any(each.tuned for each in choices)
-            self.refusal = "PyTorch's own call won the search" if tuned else if_untuned
+            self.refusal = "PyTorch's own call won the search"
 
 
 def _merged(spans: Iterable[tuple[int, int]]) -> Spans:

@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define(
-    "fused(Tensor a, Tensor[] weights, bool linear, str epilogue, Tensor[] operands, str? db, bool autotune)"
+    "fused(Tensor a, Tensor[] weights, bool linear, str epilogue, Tensor[] operands, str? db, str? search)"
     " -> Tensor",
     # Without the tag Inductor may pad or transpose an operand, which would make it another workload.
     tags=tuple(getattr(torch.Tag, name) for name in ["needs_exact_strides"] if hasattr(torch.Tag, name)),
@@ -60,10 +60,10 @@ def multiply(
     epilogue: str,
     operands: Sequence[Any],
     db: str | None,
-    autotune: bool = False,
+    search: str | None = None,
 ) -> Any:
     """`run_kernel`, or failing that the unfused calls, each by its kernel or by PyTorch."""
-    c = run_kernel(a, weights, linear, epilogue, operands, db, autotune)
+    c = run_kernel(a, weights, linear, epilogue, operands, db, search)
     if c is not None:
         return c
     if len(weights) > 1:

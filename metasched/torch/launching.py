@@ -1,9 +1,11 @@
 """Runs the kernel for a product with an epilogue, on one weight or on several that lie in a row."""
 
+import json
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
 from metasched.runtime.capture import loading_during_capture
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
-from metasched.runtime.torch_state import disguised, fp32_precision, readable, stream_getter
+from metasched.runtime.torch_state import disguised, fp32_precision, readable, storage_at, stream_getter
 from metasched.torch.searching import bucket_of, tune_missing
 from metasched.workload import Matmul, Operand
 
@@ -94,6 +96,14 @@ def in_a_row(tensors: Sequence[Any]) -> bool:
     return True
 
 
+@lru_cache(maxsize=4096)
+def _tensor_at(address: int, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    """It owns no memory, so it is right only while the caller holds what lies there."""
+    with torch.inference_mode(False):
+        storage = storage_at(address, device, math.prod(shape) * dtype.itemsize)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+
+
 def run_kernel(
     a: Any,
     weights: Sequence[Any],
@@ -101,17 +111,18 @@ def run_kernel(
     epilogue: str,
     operands: Sequence[Any],
     db: str | None,
-    autotune: bool = False,
+    search: str | None = None,
 ) -> Any:
     """`epilogue(a @ B)` for plain tensors that nothing is watching, or None if no kernel serves it.
 
     `a` is a matrix, a batch of them like B, or contiguous. Several weights give their results side by side,
-    and their operands are a bias for each. With `autotune`, a miss tunes the range of M around it.
+    and their operands are a bias for each. PyTorch multiplies them as one if no kernel does. With `search`,
+    the options of one as JSON, a miss tunes the range of M around it.
     """
     try:
         dtype = a.dtype
         setting = fp32_precision("cuda" if a.is_cuda else "mkldnn", "matmul") if dtype is _FLOAT32 else None
-        key = [linear, epilogue, db, autotune, setting]
+        key = [linear, epilogue, db, search, setting]
         for each in (a, *weights, *operands):
             if disguised(each):
                 return None
@@ -125,8 +136,8 @@ def run_kernel(
             return None
         capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
         with loading_during_capture() if capturing else nullcontext():
-            route = _find_route(a, weights, linear, epilogue, operands, db, autotune and not capturing)
-        if not (capturing and autotune):  # so that a later call can start the search
+            route = _find_route(a, weights, linear, epilogue, operands, db, None if capturing else search)
+        if not (capturing and search):  # so that a later call can start the search
             remember(_routes, known, route)
     if len(weights) == 1:
         addresses += [each.data_ptr() for each in operands]
@@ -141,6 +152,13 @@ def run_kernel(
             addresses[0] = a.data_ptr()
         if (c := route.launch(*addresses)) is None:
             return None
+    elif len(weights) > 1 and route.workload and all(addresses):
+        n, k = route.workload.n, route.workload.k
+        wide = (
+            _tensor_at(at, shape, dtype, a.device)
+            for at, shape in zip(addresses[1:], ((n, k), (n,)), strict=False)
+        )
+        c = torch.nn.functional.linear(a, *wide)
     if route.tally and route.workload:
         route.tally.calls += 1
         if recordings:
@@ -155,14 +173,15 @@ def _find_route(
     epilogue: str,
     operands: Sequence[Any],
     db: str | None,
-    autotune: bool,
+    search: str | None,
 ) -> _Route:
     left, right = stand_in(a.shape, a.stride(), dtype=a.dtype), right_factor(weights, linear)
     workload = workload_of(left, right, epilogue, a.device)
     if workload is None or not _go_together(workload, a, weights, linear, operands):
         return _Route()
-    if autotune:
-        tune_missing({workload: 1}, a.device, db, lambda each: choice_for(each, a.device, db), bucket_of)
+    if search:
+        choice_of = partial(choice_for, device=a.device, db=db)
+        tune_missing({workload: 1}, a.device, db, choice_of, bucket_of, **json.loads(search))
     choice = choice_for(workload, a.device, db)
     if kernel := choice.kernel:
         wanted = kernel.workload.with_extents({ROWS: workload.m}).operands

@@ -111,10 +111,12 @@ class Plan:
         if not _unobserved() or not plain(x, weight, bias):
             return None
         if torch.is_autocast_enabled(kind := x.device.type):
-            if not _within(rows, self.training if needs_gradient(x, weight, bias) else self.inference):
-                return None
-            # On a GPU, autocast casts for einsum too, from its store of the weights that it has cast.
-            x, weight, bias = autocast(kind, x, torch.einsum("...->...", weight), bias)
+            if weight.dtype is not torch.get_autocast_dtype(kind):
+                if not _within(rows, self.training if needs_gradient(x, weight, bias) else self.inference):
+                    return None
+                # On a GPU, autocast casts for einsum too, from its store of the weights that it has cast.
+                weight = torch.einsum("...->...", weight)
+            x, weight, bias = autocast(kind, x, weight, bias)
         with (
             torch.profiler.record_function("metasched::matmul") if torch_state.profiling() else nullcontext()
         ):
@@ -151,9 +153,7 @@ class Plan:
         if not self._fits(x, weight, bias):
             return None
         epilogue, operands = _epilogue(bias)
-        y = fused(
-            x.reshape(-1, x.shape[-1]), [weight], self.linear, epilogue, list(operands), layer.db, False
-        )
+        y = fused(x.reshape(-1, x.shape[-1]), [weight], self.linear, epilogue, list(operands), layer.db, None)
         return y.view(*x.shape[:-1], y.shape[-1])
 
 

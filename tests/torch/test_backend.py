@@ -69,7 +69,7 @@ def fusions_gain(monkeypatch):
 @pytest.fixture
 def everything_wins(graphs, monkeypatch):
     """Every call that is proposed is made. With no kernel, the operator computes it by PyTorch."""
-    monkeypatch.setattr(choosing, "_kernel_for", lambda *_: True)
+    monkeypatch.setattr(choosing, "_is_served", lambda *_: True)
     monkeypatch.setattr(choosing, "_has_faster_kernel", lambda *_: True)
     monkeypatch.setattr(choosing, "saving", lambda call, *_: len(call.steps) + 10 * call.linear)
     metasched.refresh()
@@ -219,12 +219,16 @@ def test_one_graph_serves_every_m(target, tmp_path_factory, graphs, fusions_gain
     assert len(graphs) == 1 and ran == {GATE.at(5): 1, PLAIN.at(5): 2, GATE.at(12): 1, PLAIN.at(12): 2}
 
 
-def test_autotune_searches_a_range_for_a_varying_m(target, db, graphs):
+def test_autotune_searches_a_range_for_a_varying_m(target, db, graphs, monkeypatch):
     layer = torch.nn.Linear(WIDTH, WIDTH, bias=False).to(target.kind)
-    x = torch.randn(20, WIDTH, device=target.kind)
-    assert_close(compiled(layer, db, dynamic=True, autotune=True, trials=1)(x), layer(x), **close)
+    function = compiled(layer, db, dynamic=True, autotune=True, trials=1)
+    monkeypatch.setattr(choosing, "_has_faster_kernel", lambda *_: True)
+    for rows in (20, 30, 70):
+        x = torch.randn(rows, WIDTH, device=target.kind)
+        assert_close(function(x), layer(x), **close)
     with metasched.Database(db) as database:
-        assert [each.workload for each in database.best_records()] == [product(m=64, min_m=17)]
+        found = {each.workload: each.trials for each in database.summaries()}
+    assert len(graphs) == 1 and found == {product(m=64, min_m=17): 1, product(m=256, min_m=65): 1}
 
 
 def test_weights_that_no_longer_lie_in_a_row(target, tmp_path_factory, graphs, fusions_gain):
@@ -268,10 +272,10 @@ def test_the_operator_trusts_no_operand(target, tmp_path_factory):
         (x.T.contiguous().T, x),
     ]:
         expected = functional.silu(linear(a, w)) * other
-        assert_close(fused(a, [w], True, "silu+mul", [other], db, False), expected, **close)
+        assert_close(fused(a, [w], True, "silu+mul", [other], db, None), expected, **close)
     with pytest.raises(RuntimeError):
-        fused(x, [w], True, "silu+mul", [x[:4]], db, False)
-    torch.library.opcheck(fused, (x, [w], True, "silu+mul", [x], db, False))
+        fused(x, [w], True, "silu+mul", [x[:4]], db, None)
+    torch.library.opcheck(fused, (x, [w], True, "silu+mul", [x], db, None))
 
 
 def test_options_are_checked():

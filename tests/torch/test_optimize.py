@@ -197,6 +197,18 @@ def test_a_layer_that_gains_nothing_is_pytorchs_own(target, db, caplog):
     assert "PyTorch's own call won" in first and "does not hold it" in second
 
 
+def test_pytorchs_kernel_serves_a_joint_launch_that_it_won(target, db):
+    won_by_the_library(BIASED_QKV.at(8), target, db)
+    metasched.bundle(file := f"{db}.zip", db=db)
+    model, ids = bert(target.kind), token_ids(2, 4, device=target.kind)
+    expected = model(ids)[0]
+    optimize(model, ids, db=file, measure=False)
+    assert len(changed(model)) == 3 and "query+key+value: PyTorch's kernel" in str(report(model))
+    with torch.no_grad(), metasched.record() as counts:
+        assert_close(model(ids)[0], expected, **close)
+    assert counts == {BIASED_QKV.at(8): 1}
+
+
 def test_rows_that_were_not_kept_never_reach_dispatch(target, held, monkeypatch):
     model = optimize(nn.Linear(WIDTH, WIDTH).to(target.kind), tokens=[8], db=held)
     monkeypatch.setattr(plans, "run_kernel", None)

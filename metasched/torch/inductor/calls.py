@@ -147,13 +147,13 @@ def step_that_adds(term: Node, to: Node, product: Node) -> str | None:
     return "add" if shape == wanted else None
 
 
-def rewrite(graph: Any, calls: Sequence[Call], db: str | None, autotune: bool) -> None:
+def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | None) -> None:
     order = {node: place for place, node in enumerate(graph.nodes)}
     replacements: dict[Node, Node] = {}
     for call in calls:
         # An epilogue's operands exist by its last step, and several products' input by the first of them.
         with graph.inserting_before(min(call.results, key=order.__getitem__)):
-            tunes = autotune and call.dynamic  # later calls may bring another range of M
+            tunes = search if call.dynamic else None  # later calls may bring another range of M
             arguments = call.a, list(call.weights), call.linear, call.epilogue, list(call.operands), db, tunes
             result = _insert(graph, fused, *arguments)
             if call.linear:

@@ -57,7 +57,7 @@ def chosen_calls(graph: Any, settings: Settings, successors: Successors) -> list
     ours = [call for call in plain if _has_faster_kernel(call, workloads[call], settings.db)]
     savings = {}
     for call, workload in fusions.items():
-        if _kernel_for(call, workload, settings.db):
+        if _is_served(call, workload, settings.db):
             parts = tuple((workloads[each], each in ours) for each in call.unfused)
             if (key := (workload, parts, call.saves_a_pass, call.device, settings.db)) not in _savings:
                 remember(_savings, key, saving(call, [each in ours for each in call.unfused], settings.db))
@@ -97,9 +97,15 @@ def _search(workloads: Mapping[Call, Matmul], settings: Settings) -> None:
         )
 
 
+def _is_served(fusion: Call, workload: Matmul, db: str | None) -> bool:
+    """One wide product can beat several narrow ones even where PyTorch's kernel is the best for it."""
+    choice = choice_for(workload, fusion.device, db)
+    return choice.tuned if fusion.linear else choice.kernel is not None
+
+
 def _kernel_for(call: Call, workload: Matmul, db: str | None) -> Any:
     choice = choice_for(workload, call.device, db)
-    if choice.tuned or not call.dynamic or call.unfused:
+    if choice.tuned or not call.dynamic:
         return choice.kernel
     others = (choice_for(workload.at(rows), call.device, db).kernel for rows in _OTHER_ROWS)
     return next(filter(None, others), None)
@@ -136,7 +142,7 @@ def saving(call: Call, by_kernel: Sequence[bool], db: str | None) -> float:
     def together() -> None:
         for weights in copies:
             other.neg_()  # in a model, someone else's kernel comes first
-            fused(a, weights, call.linear, call.epilogue, operands, db, False)
+            fused(a, weights, call.linear, call.epilogue, operands, db, None)
 
     def apart() -> None:
         for weights in copies:
@@ -145,7 +151,7 @@ def saving(call: Call, by_kernel: Sequence[bool], db: str | None) -> float:
                 its_own = operands[place : place + len(part.operands)]
                 b = weight.t() if call.linear else weight
                 if by_kernel[place]:
-                    c = fused(a, [b], False, part.epilogue, its_own, db, False)
+                    c = fused(a, [b], False, part.epilogue, its_own, db, None)
                 else:
                     c = _as_in_graph(part, a, b, its_own)
             if call.saves_a_pass:

@@ -1,5 +1,6 @@
 """Hands a graph to Inductor together with our pass, and tells Inductor's caches what the pass depends on."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class ReplaceProducts(CustomGraphPass):  # type: ignore[misc]
         # Inductor traces with fake tensors, and our races need real ones.
         with _disable_current_modes(), torch.no_grad():
             calls = chosen_calls(graph, self.settings, self.successors)
-        rewrite(graph, calls, self.settings.db, self.settings.autotune)
+        search = json.dumps(dict(self.settings.search)) if self.settings.autotune else None
+        rewrite(graph, calls, self.settings.db, search)
 
     def uuid(self) -> Any:
         others = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
