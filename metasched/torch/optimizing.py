@@ -156,9 +156,8 @@ def _vetted(changes: Sequence[Change], model: Any, db: str | None, alone: bool, 
     for change in sorted(changes, key=lambda each: each.use.joined):
         if change.use.joined and (change.calls or not change.refusal):
             lay_out(change, model)  # also if it is refused here, since the backend may still want it
-        if change.use.joined and not change.refusal:
             # With several rows the results are strided views, which not every model can take.
-            if max(change.calls, default=1) == 1 and change.most > 1:
+            if not change.refusal and max(change.calls, default=1) == 1 and change.most > 1:
                 change.refusal = "no example with several rows showed that the model takes strided results"
         if change.refusal or not (joined if change.use.joined else alone):
             done.append(change)

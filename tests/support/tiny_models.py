@@ -18,17 +18,30 @@ def product(n=WIDTH, epilogue="", **options):
     return Matmul(**{"m": 16, "n": n, "k": WIDTH, "layout": "nt", "min_m": 1, "epilogue": epilogue} | options)
 
 
+PLAIN, GATE_UP, QKV = product(), product(2 * WIDTH), product(3 * WIDTH)
+BIASED, BIASED_QKV = product(epilogue="bias"), product(3 * WIDTH, "bias")
+CONV, HALF = product(layout="nn", epilogue="bias"), product(epilogue="bias", dtype="bf16")
+GATE, RESIDUAL = product(epilogue="silu+mul"), product(epilogue="add")
+FOR_INPUT, FOR_WEIGHT = product(layout="nn"), Matmul(WIDTH, WIDTH, 8, layout="tn")
+BATCHED = Matmul(4, WIDTH, WIDTH, 2)
+OF_LAYERS = PLAIN, GATE_UP, QKV, BIASED, BIASED_QKV, CONV, HALF, FOR_INPUT, FOR_WEIGHT
+
+
 @functools.cache
-def _plant(workload, target, db):
-    tuned_without_a_race(workload, target, db)
+def _database(folder, target):
+    """Bundling builds all its kernels at once, and later bundles find them in the cache."""
+    db = folder / f"planted-{target.kind}.db"
+    for workload in (*OF_LAYERS, GATE, RESIDUAL, BATCHED):
+        tuned_without_a_race(workload, target, db)
+    metasched.bundle(db.with_suffix(".zip"), db=db)
+    return db
 
 
 def planted(folders, target, *workloads):
-    """A database in which our kernels serve these workloads. The cache of built kernels is shared."""
-    db = str(folders.getbasetemp() / f"planted-{abs(hash((target, *workloads)))}.db")
-    for workload in workloads:
-        _plant(workload, target, db)
-    return db
+    """A bundle in which our kernels serve just these workloads. Nothing is searched with a bundle."""
+    file = folders.mktemp("planted") / "kernels.zip"
+    metasched.bundle(file, workloads, db=_database(folders.getbasetemp(), target))
+    return file
 
 
 @contextmanager

@@ -11,7 +11,26 @@ import pytest
 import torch
 import torch._inductor.compile_fx
 import transformers
-from tiny_models import WIDTH, bert, gpt2, hits, llama, planted, product, token_ids
+from tiny_models import (
+    BATCHED,
+    BIASED,
+    FOR_INPUT,
+    FOR_WEIGHT,
+    GATE,
+    GATE_UP,
+    HALF,
+    PLAIN,
+    QKV,
+    RESIDUAL,
+    WIDTH,
+    bert,
+    gpt2,
+    hits,
+    llama,
+    planted,
+    product,
+    token_ids,
+)
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
@@ -20,14 +39,10 @@ from torch.testing import assert_close
 from untimed import tuned_without_a_race, won_by_the_library
 
 import metasched
-from metasched import Matmul
 from metasched.torch import optimize
 from metasched.torch.fused_op import fused
 from metasched.torch.inductor import choosing
 
-PLAIN, GATE_UP, QKV = product(), product(2 * WIDTH), product(3 * WIDTH)
-GATE, RESIDUAL = product(epilogue="silu+mul"), product(epilogue="add")
-BIASED = product(epilogue="bias")
 close = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -166,9 +181,7 @@ def test_only_what_measured_faster_is_replaced(target, db, graphs, monkeypatch, 
 
 
 def test_batches_autocast_and_the_backward_graph(target, tmp_path_factory, graphs):
-    batched, half = Matmul(4, WIDTH, WIDTH, 2), product(epilogue="bias", dtype="bf16")
-    backward = product(layout="nn"), Matmul(WIDTH, WIDTH, 8, layout="tn")
-    db = planted(tmp_path_factory, target, PLAIN, batched, half, *backward)
+    db = planted(tmp_path_factory, target, PLAIN, BATCHED, HALF, FOR_INPUT, FOR_WEIGHT)
     x, w = (
         torch.randn(shape, device=target.kind, requires_grad=True)
         for shape in [(2, 4, WIDTH), (WIDTH, WIDTH)]
@@ -186,7 +199,7 @@ def test_batches_autocast_and_the_backward_graph(target, tmp_path_factory, graph
             outcomes.append((narrow, [loss, stacked, torch.autograd.grad(loss, (x, w))]))
     assert_close(outcomes[1][0], outcomes[0][0], rtol=0.02, atol=0.1)
     assert_close(outcomes[1][1], outcomes[0][1], rtol=1e-4, atol=1e-2)
-    assert ran == dict.fromkeys([PLAIN.at(8), batched, half.at(8), backward[0].at(8), backward[1]], 1)
+    assert ran == dict.fromkeys([PLAIN.at(8), BATCHED, HALF.at(8), FOR_INPUT.at(8), FOR_WEIGHT], 1)
 
 
 def test_a_tensor_parallel_shard(cpu, tmp_path_factory, graphs):
@@ -227,7 +240,9 @@ def test_autotune_searches_a_range_for_a_varying_m(target, db, graphs, monkeypat
         x = torch.randn(rows, WIDTH, device=target.kind)
         assert_close(function(x), layer(x), **close)
     with metasched.Database(db) as database:
-        found = {each.workload: each.trials for each in database.summaries()}
+        found = {
+            each.workload: database.count_trials(each.workload, target) for each in database.best_records()
+        }
     assert len(graphs) == 1 and found == {product(m=64, min_m=17): 1, product(m=256, min_m=65): 1}
 
 

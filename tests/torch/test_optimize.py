@@ -9,7 +9,25 @@ import sys
 import pytest
 import torch
 import transformers
-from tiny_models import WIDTH, bert, gpt2, hits, llama, planted, product, token_ids
+from tiny_models import (
+    BIASED,
+    BIASED_QKV,
+    CONV,
+    FOR_INPUT,
+    FOR_WEIGHT,
+    GATE_UP,
+    HALF,
+    OF_LAYERS,
+    PLAIN,
+    QKV,
+    WIDTH,
+    bert,
+    gpt2,
+    hits,
+    llama,
+    planted,
+    token_ids,
+)
 from torch import nn
 from torch.testing import assert_close
 from untimed import won_by_the_library
@@ -29,26 +47,13 @@ from metasched.torch import (
 from metasched.torch.launching import in_a_row
 from metasched.torch.timing import Comparison, compare
 
-PLAIN, GATE_UP, QKV = product(), product(2 * WIDTH), product(3 * WIDTH)
-BIASED, BIASED_QKV, CONV = (
-    product(epilogue="bias"),
-    product(3 * WIDTH, "bias"),
-    product(layout="nn", epilogue="bias"),
-)
-HALF = product(epilogue="bias", dtype="bf16")
-FOR_INPUT, FOR_WEIGHT = product(layout="nn"), metasched.Matmul(WIDTH, WIDTH, 8, layout="tn")
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
 close = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @pytest.fixture
 def held(target, tmp_path_factory):
-    """A bundle, so that nothing is searched and no kernel is built twice."""
-    workloads = PLAIN, GATE_UP, QKV, BIASED, BIASED_QKV, CONV, HALF, FOR_INPUT, FOR_WEIGHT
-    db = planted(tmp_path_factory, target, *workloads)
-    if not (file := tmp_path_factory.getbasetemp() / f"models-{target.kind}.zip").exists():
-        metasched.bundle(file, db=db)
-    return file
+    return planted(tmp_path_factory, target, *OF_LAYERS)
 
 
 def changed(model):
