@@ -8,7 +8,7 @@ from tvm import tirx
 from metasched.codegen.emit import Expr, u32
 from metasched.workload.formats import Packing, WeightFormat
 
-_FIELDS = {"e4m3": (4, 3), "e2m1": (2, 1)}  # bits of exponent and of fraction
+SHORT_FLOAT_FIELDS = {"e4m3": (4, 3), "e2m1": (2, 1)}  # bits of exponent and of fraction
 
 
 def _float(bits: Expr) -> Expr:
@@ -17,7 +17,7 @@ def _float(bits: Expr) -> Expr:
 
 def _short_float(kind: str, word: Expr, shift: Expr) -> Expr:
     """Never makes a subnormal float32, on which some CPUs are a hundred times slower."""
-    exponent, fraction = _FIELDS[kind]
+    exponent, fraction = SHORT_FLOAT_FIELDS[kind]
     bias, top = 2 ** (exponent - 1) - 1, word << (u32(31 - exponent - fraction) - u32(shift))
     fields = (top >> u32(8 - exponent)) & u32((2 ** (exponent + fraction) - 1) << (23 - fraction))
     normal = _float(fields + u32((127 - bias) << 23))

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+from oracle import assert_close, expected_result, make_operands
 
 import metasched
 
@@ -51,3 +52,22 @@ def draw_weight(name, n, k, seed=0):
 def ragged_k(name):
     """Several steps of the packing, and part of another where the format allows that."""
     return 384 + GROUPS.get(name, 11) % 128
+
+
+def assert_computes_quantized(kernel, seed=0):
+    """As `oracle.assert_computes` does, with scales of full precision."""
+    least, most = kernel.workload.min_m or kernel.workload.m, kernel.workload.m
+    for m in {least, (least + most) // 2, most}:
+        workload = kernel.workload.at(m)
+        n, k, arrays = workload.n, workload.k, make_operands(workload, seed)
+        values = dict(arrays)
+        if workload.weights:
+            arrays["b"], values["b"] = draw_weight(workload.weights, n, k, seed)
+        elif workload.scaling == "block":
+            values["a"] = arrays["a"].astype(float) * blocks_spread(values.pop("scale_a"), m, k, height=1)
+            values["b"] = arrays["b"].astype(float) * blocks_spread(values.pop("scale_b"), n, k)
+        else:
+            arrays["scale_a"] = arrays["scale_a"][:, 0]
+        expected, out = expected_result(workload, values), arrays.pop("c")
+        assert kernel(arrays.pop("a"), arrays.pop("b"), out=out, **arrays) is out
+        assert_close(workload, out, expected)

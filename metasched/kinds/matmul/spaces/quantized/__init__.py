@@ -7,7 +7,9 @@ They have names of their own here, because what is learnt of a plain kernel says
 from metasched.kinds.matmul.spaces.cpu_dot import CpuDot
 from metasched.kinds.matmul.spaces.cpu_packed import CpuPacked
 from metasched.kinds.matmul.spaces.cuda_cores import CudaCores
+from metasched.kinds.matmul.spaces.hopper import Hopper
 from metasched.kinds.matmul.spaces.quantized.cpu_decode import CpuDecode
+from metasched.kinds.matmul.spaces.quantized.decode import Decode
 from metasched.spaces.base import Space
 from metasched.target import Target
 from metasched.workload import Matmul
@@ -41,4 +43,21 @@ class CudaCoresQuantized(CudaCores):
         return super().share(workload, target) * workload.quantized
 
 
-QUANTIZED_SPACES: tuple[Space, ...] = (CudaCoresQuantized(), CpuDecode(), CpuPackedScaled(), CpuDotScaled())
+class HopperRowScaled(Hopper):
+    """Row scales are steps of the epilogue, so the main loop is that of any fp8 product."""
+
+    name = "hopper_row_scaled"
+    quantized = True
+
+    def share(self, workload: Matmul, target: Target) -> float:
+        return super().share(workload, target) * (workload.scaling == "row")
+
+
+QUANTIZED_SPACES: tuple[Space, ...] = (
+    Decode(),
+    HopperRowScaled(),
+    CudaCoresQuantized(),
+    CpuDecode(),
+    CpuPackedScaled(),
+    CpuDotScaled(),
+)

@@ -6,6 +6,7 @@ weights of one row, in a shuffled order. So A is shuffled alike once, and the we
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,9 +50,10 @@ class CpuDecode(Space):
         for panel, rows in itertools.product((0, 1), range(1, min(workload.m, 8) + 1)):
             registers = (_PANEL_ROWS + 1) * rows + 1 if panel else 2 * rows + 6
             if registers <= target.vector_registers and (workload.m > 1 or not panel):
-                passes = workload.m // rows + workload.m % rows
-                # Cycles for a vector of weights: decoding it, and loading it again in each pass.
-                cycles = workload.m / 2 + (2 + 0.4 * passes if panel else 1.2 * passes)
+                cycles = (
+                    math.prod(_cycles(m, panel, rows) for m in (workload.min_m or workload.m, workload.m))
+                    ** 0.5
+                )
                 estimates.append(({"panel": panel, "rows": rows}, cycles))
         widths = evenly(
             lanes for lanes in (4, 8, 16) if lanes == _lanes(target) or 8 <= lanes < _lanes(target)
@@ -65,6 +67,12 @@ class CpuDecode(Space):
             m = T.arg(ROWS, tirx.Var(ROWS, "int64")) if workload.min_m else workload.m
             _Kernel(workload, read, written["c"], m, **decisions).emit()
         return Program({name: with_pointer_parameters(builder.get())})
+
+
+def _cycles(m: int, panel: int, rows: int) -> float:
+    """For a vector of weights: its multiply-adds, and decoding it or loading it again in each pass."""
+    passes = m // rows + m % rows
+    return m / 2 + (2 + 0.4 * passes if panel else 1.2 * passes)
 
 
 def _lanes(target: Target) -> int:
@@ -126,8 +134,8 @@ class _Kernel:
         """Each vector of a step's two rows: where it starts in the shuffled K, its row, and its weights."""
         form, lanes, pairs = self.form, self.lanes, 16 // self.form.bits
         scales, weights = [self._scales(tile, step, pair, lower) for lower in (0, 1)], _floats(lanes, True)
-        for load, part, second, index in itertools.product(
-            range(form.step_words // 128), range(0, _RUN, lanes), range(2), range(pairs)
+        for load, second, index, part in itertools.product(
+            range(form.step_words // 128), range(2), range(pairs), range(0, _RUN, lanes)
         ):
             with _loop(lanes, T.vectorized) as lane:
                 word = tile.word(step * form.step_words + load * 128 + pair * _RUN + part + lane)

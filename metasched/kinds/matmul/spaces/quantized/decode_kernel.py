@@ -1,0 +1,291 @@
+"""Packed weights times a few rows: the weights go from global memory to registers, and are `mma.sync`'s A.
+
+So the instruction computes the transpose of C, and eight rows of activations fill it. A block takes all of K
+for some tiles of weights. Its warps take chunks of K in turn, and meet only to add up their sums.
+"""
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from metasched.codegen.emit import (
+    WARP,
+    Expr,
+    Grid,
+    Thread,
+    all_of,
+    assign,
+    await_previous_kernel,
+    build_kernel,
+    ptx,
+    registers,
+    strided,
+    sync_block,
+    sync_warp,
+    u32,
+    unrolled,
+    variable,
+    when,
+)
+from metasched.codegen.fragments import FRAGMENT_COLUMNS, Fragments
+from metasched.codegen.inputs import Input
+from metasched.codegen.output import Output
+from metasched.codegen.packed_fragments import MMA_K, Decoder, PackedRegisters, row_scales
+from metasched.codegen.tile_scheduler import Tile
+from metasched.codegen.values import VECTOR_BYTES, global_address, load_words, pack, store_words, unpack, wide
+from metasched.integers import ceil_div, round_up
+from metasched.kinds.matmul.spaces.gpu import epilogue_of, inputs_of, parameters_of
+from metasched.spaces.base import Program
+from metasched.workload import Matmul
+from metasched.workload.formats import TILE_ROWS, Packing
+
+_VECTOR = VECTOR_BYTES // 2  # activations in one
+_PREFETCH_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Matmul
+    tiles: int  # of 16 rows of weights, in a block. They share each fragment of activations
+    octets: int  # of 8 rows of activations, in a block. They share each decoded fragment of weights
+    warps: int
+    chunk: int  # the K that a warp requests at once
+    ahead: int  # the next chunk's weights are requested before this one's are used, not after
+    blocks_per_sm: int = 1  # the compiler leaves registers for this many
+    pdl: int = 0
+    prefetch: int = 0  # all the block's weights are requested into L2 at its start
+
+    @property
+    def packing(self) -> Packing:
+        packing = self.workload.operands["b"].packed
+        assert packing is not None
+        return packing
+
+    @property
+    def rows(self) -> int:
+        return min(self.workload.m, self.octets * FRAGMENT_COLUMNS)
+
+    @property
+    def columns(self) -> int:
+        return self.tiles * TILE_ROWS
+
+    @property
+    def down(self) -> int:
+        return ceil_div(self.workload.m, self.rows)
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.workload.n, self.columns)
+
+    @property
+    def steps(self) -> int:
+        """Those of the packing, in a chunk."""
+        return self.chunk // self.packing.format.step
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.workload.k, self.chunk)
+
+    # Both paddings put the rows that one instruction touches into different banks.
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.chunk + VECTOR_BYTES
+
+    @property
+    def sum_row_bytes(self) -> int:
+        return 4 * (self.columns + 4)
+
+    @property
+    def warp_bytes(self) -> int:
+        """A warp's shared memory holds a chunk of activations, and at the end its sums."""
+        return round_up(self.rows * max(self.row_bytes, self.sum_row_bytes), VECTOR_BYTES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.warps * self.warp_bytes
+
+
+def decode_program(plan: Plan, name: str) -> Program:
+    inputs = inputs_of(plan.workload, k_major=True)
+    grid = Grid(
+        plan.down * plan.across,
+        plan.warps * WARP,
+        plan.shared_bytes,
+        blocks_per_sm=plan.blocks_per_sm,
+        dependent=bool(plan.pdl),
+    )
+    parameters = parameters_of(plan.workload, inputs.workspace_bytes)
+    kernel = build_kernel(grid, parameters, [], lambda thread: _block(plan, inputs.a, thread))
+    functions = {**inputs.copy_kernels(name, plan.pdl), name: kernel}
+    return Program(functions, "tirx", workspace_bytes=inputs.workspace_bytes)
+
+
+def _block(plan: Plan, a: Input, thread: Thread) -> None:
+    # Blocks that read the same weights are neighbours, so all but the first find them in L2.
+    row, column = thread.block % plan.down * plan.rows, thread.block // plan.down * plan.columns
+    tile = Tile(0, row, column, thread.rows(plan.workload.m))
+    with when(all_of(not plan.workload.min_m or row < tile.valid_rows)):
+        warp = _Warp(plan, a, thread, tile)
+        if plan.prefetch:
+            warp.prefetch()
+        await_previous_kernel(plan.pdl)
+        warp.multiply()
+        warp.share_sums()
+        sync_block()
+        warp.add_up_and_store()
+
+
+class _Warp:
+    def __init__(self, plan: Plan, a: Input, thread: Thread, tile: Tile) -> None:
+        self.plan, self.a, self.thread, self.tile = plan, a, thread, tile
+        self.form, self.decoder = plan.packing.format, Decoder(plan.packing.format, plan.workload.in_type)
+        self.rows = variable("rows", tirx.min(tile.valid_rows - tile.row, plan.rows))
+        self.memory = variable("memory", thread.shared + u32(thread.warp * plan.warp_bytes))
+        self.sums = Fragments.allocate(
+            "sums", "float32", plan.tiles, plan.octets * FRAGMENT_COLUMNS, TILE_ROWS
+        )
+        first_row = tile.row + thread.lane // (plan.chunk // _VECTOR)  # of those that this lane copies
+        self.row_address = variable("row_address", a.address(thread, 0, first_row, 0))
+        reach = plan.down * plan.rows, plan.across * plan.columns
+        self.output = Output(epilogue_of(plan.workload), thread, False, reach)
+
+    def _tile_address(self, index: Expr) -> Expr:
+        """Past the last tile it is read again, for sums that are never stored."""
+        packing = self.plan.packing
+        tile = tirx.min(self.tile.column // TILE_ROWS + index, packing.tiles - 1)
+        return global_address(self.thread.addresses["b"], wide(tile) * packing.tile_words, 4)
+
+    def prefetch(self) -> None:
+        """This reads nothing, so it need not wait for the previous kernel."""
+        plan, packing = self.plan, self.plan.packing
+        size = tirx.min(packing.tiles - self.tile.column // TILE_ROWS, plan.tiles) * (4 * packing.tile_words)
+        with strided(
+            "byte", self.thread.index * _PREFETCH_BYTES, size, plan.warps * WARP * _PREFETCH_BYTES
+        ) as at:
+            count = u32(tirx.min(size - at, _PREFETCH_BYTES))
+            ptx("cp.async.bulk.prefetch.L2.global", global_address(self._tile_address(0), at, 1), count)
+
+    def multiply(self) -> None:
+        plan, warp, slots = self.plan, self.thread.warp, self.plan.tiles * self.plan.steps
+        now = PackedRegisters.allocate("now", plan.packing, slots)
+        later = PackedRegisters.allocate("later", plan.packing, slots) if plan.ahead else now
+        with when(warp < plan.chunks):
+            self._request_weights(later, warp)
+            self._request_activations(warp)
+        scaled = range(plan.tiles * self.form.row_scales)
+        by_row = [row_scales(plan.packing, self._tile_address(index), self.thread.lane) for index in scaled]
+        self.output.prefetch(self.tile, plan.rows, plan.columns, self.thread.index, plan.warps * WARP)
+        self.sums.clear()
+        with strided("chunk", warp, plan.chunks, plan.warps) as chunk:
+            following = chunk + plan.warps
+            if plan.ahead:
+                now.take(later)
+                with when(following < plan.chunks):
+                    self._request_weights(later, following)
+            activations = self._read_activations()
+            with when(following < plan.chunks):
+                self._request_activations(following)
+            self._multiply_chunk(now, activations)
+            if not plan.ahead:
+                with when(following < plan.chunks):
+                    self._request_weights(now, following)
+        for index, scales in enumerate(by_row):
+            with unrolled("octet", plan.octets) as octet:
+                for place, total in enumerate(self.sums.places(index, octet)):
+                    assign(total, total * scales[place // 2])
+
+    def _request_weights(self, into: PackedRegisters, chunk: Expr) -> None:
+        plan, steps = self.plan, self.plan.packing.steps
+        with unrolled("tile", plan.tiles) as index, unrolled("step", plan.steps) as own:
+            step = chunk * plan.steps + own
+            step = tirx.min(step, steps - 1) if steps % plan.steps else step  # past K it meets zeros
+            into.load(index * plan.steps + own, self._tile_address(index), step, self.thread.lane)
+
+    def _request_activations(self, chunk: Expr) -> None:
+        """`cp.async` writes zeros for the bytes past K."""
+        plan, k, vectors = self.plan, self.plan.workload.k, self.plan.chunk // _VECTOR
+        row, column = self.thread.lane // vectors, self.thread.lane % vectors * _VECTOR
+        first, count, at_once = chunk * plan.chunk + column, [], WARP // vectors
+        if k % plan.chunk:
+            count = [variable("bytes", u32(2 * tirx.max(tirx.min(k - first, _VECTOR), 0)))]
+            first = tirx.min(first, (k - 1) // _VECTOR * _VECTOR)
+        source = variable("source", global_address(self.row_address, first, 2))
+        with (
+            unrolled("sweep", ceil_div(plan.rows, at_once)) as sweep,
+            when(row + sweep * at_once < self.rows),
+        ):
+            place = self.memory + u32((row + sweep * at_once) * plan.row_bytes + 2 * column)
+            below = global_address(source, wide(sweep) * (at_once * self.a.stored.pitch), 2)
+            ptx("cp.async.ca.shared.global", place, below, VECTOR_BYTES, *count)
+        ptx("cp.async.commit_group")
+
+    def _read_activations(self) -> Expr:
+        """B's two registers for each octet and instruction. The last row stands in for those past it."""
+        plan, lane, quads = self.plan, self.thread.lane, self.plan.chunk // (2 * MMA_K)
+        words = registers("activations", plan.octets * quads * 4, "uint32")
+        ptx("cp.async.wait_group", 0)
+        sync_warp()
+        with unrolled("octet", plan.octets) as octet, unrolled("quad", quads) as quad:
+            row = tirx.min(octet * FRAGMENT_COLUMNS + lane % 8, self.rows - 1)
+            at = self.memory + u32(row * plan.row_bytes + (4 * quad + lane // 8) * VECTOR_BYTES)
+            found = (words[(octet * quads + quad) * 4 + index] for index in range(4))
+            ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *found, at)
+        sync_warp()  # every lane has read before any overwrites
+        return words
+
+    def _multiply_chunk(self, weights: PackedRegisters, activations: Expr) -> None:
+        plan, form, narrow = self.plan, self.form, self.plan.workload.in_type.ptx
+        groups = max(form.step_groups, 1)
+        length = form.step // MMA_K // groups  # instructions in a group
+        with unrolled("step", plan.steps) as step, unrolled("group", groups) as group:
+            with unrolled("tile", plan.tiles) as index:
+                slot, sums, block, zeros = index * plan.steps + step, self.sums, index, [None, None]
+                if form.group:
+                    scales, zeros = weights.group(self.decoder, slot, group)
+                    sums, block = (
+                        Fragments.allocate("short", "float32", 1, plan.octets * FRAGMENT_COLUMNS, 0),
+                        0,
+                    )
+                    sums.clear()
+                with unrolled("part", length) as part:
+                    a = weights.fragment(self.decoder, slot, group * length + part, zeros)
+                    with unrolled("octet", plan.octets) as octet:
+                        first = 2 * (((octet * plan.steps + step) * groups + group) * length + part)
+                        places, b = sums.places(block, octet), (activations[first], activations[first + 1])
+                        ptx(
+                            f"mma.sync.aligned.m16n8k16.row.col.f32.{narrow}.{narrow}.f32",
+                            *places,
+                            *a,
+                            *b,
+                            *places,
+                        )
+                if form.group:
+                    with unrolled("octet", plan.octets) as octet:
+                        pairs = zip(self.sums.places(index, octet), sums.places(0, octet), strict=True)
+                        for place, (total, short) in enumerate(pairs):
+                            assign(total, total + short * scales[place // 2])
+
+    def share_sums(self) -> None:
+        plan, lane, dtype = self.plan, self.thread.lane, self.plan.workload.accumulator
+        with unrolled("tile", plan.tiles) as index, unrolled("octet", plan.octets) as octet:
+            for place, total in enumerate(self.sums.places(index, octet)):
+                row = octet * FRAGMENT_COLUMNS + lane % 4 * 2 + place % 2
+                column = index * TILE_ROWS + lane // 4 + place // 2 * 8
+                with when(row < self.rows):
+                    at = self.memory + u32(row * plan.sum_row_bytes + 4 * column)
+                    store_words("shared", at, pack([total], dtype), 4)
+
+    def add_up_and_store(self) -> None:
+        """In the order of the warps, so results repeat exactly."""
+        plan, thread, tile = self.plan, self.thread, self.tile
+        with strided("at", thread.index, self.rows * plan.columns, plan.warps * WARP) as at:
+            row, column = at // plan.columns, at % plan.columns
+            first = variable("first", thread.shared + u32(row * plan.sum_row_bytes + 4 * column))
+            parts = [
+                load_words("shared", first + u32(warp * plan.warp_bytes), 4) for warp in range(plan.warps)
+            ]
+            values = (unpack(words, plan.workload.accumulator, 1)[0] for words in parts)
+            total = variable("total", functools.reduce(operator.add, values))
+            self.output.finish_and_write(tile, [tile.row + row], tile.column + column, [[total]])
