@@ -7,12 +7,15 @@ from metasched.torch.inductor import backend
 from metasched.torch.layers import TunedLinear
 from metasched.torch.linear_layers import tune_linear_layers
 from metasched.torch.optimizing import optimize, report, restore
+from metasched.torch.quantized import QuantizedLinear, load_quantized
 from metasched.torch.reports import Report
 
 __all__ = [
+    "QuantizedLinear",
     "Report",
     "TunedLinear",
     "backend",
+    "load_quantized",
     "matmul",
     "optimize",
     "report",

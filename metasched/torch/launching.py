@@ -189,7 +189,7 @@ def _find_route(
             views = _product(candidate, right)
             same_layout = views.workload.layout == workload.layout
             if same_layout and _lies_as(wanted["a"], views.a) and _lies_as(wanted["b"], views.b):
-                launch = _launch(kernel, workload, (*a.shape[:-1], workload.n), a.dtype, a.device)
+                launch = launcher(kernel, workload, (*a.shape[:-1], workload.n), a.dtype, a.device)
                 return _Route(
                     workload, tally_for(workload, str(a.device), choice), launch, candidate is not left
                 )
@@ -223,7 +223,7 @@ def _lies_as(operand: Operand, view: Any) -> bool:
     return all(extent == 1 or found == wanted for extent, found, wanted in steps)
 
 
-def _launch(kernel: Kernel, workload: Matmul, shape: tuple[int, ...], dtype: Any, device: Any) -> Launch:
+def launcher(kernel: Kernel, workload: Matmul, shape: tuple[int, ...], dtype: Any, device: Any) -> Launch:
     # No tensor is kept: this may run inside a CUDA graph's memory pool, which nothing may outlive.
     allocate = partial(torch.empty, *shape, dtype=dtype, device=device)
     if device.type == "cuda":

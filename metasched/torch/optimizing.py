@@ -16,6 +16,8 @@ from metasched.torch.changes import Change, apply, lay_out, race
 from metasched.torch.examples import Example
 from metasched.torch.layers import as_linear, find_layers, revert
 from metasched.torch.proposals import from_source, from_survey
+from metasched.torch.quantized.layer import QuantizedLinear
+from metasched.torch.quantized.rounding import optimize_quantized
 from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.searching import Tokens, lasting_location, token_ranges, tune_all
 from metasched.torch.survey import shares, survey
@@ -39,6 +41,7 @@ def optimize(
     db: str | os.PathLike[str] | None = None,
     backward: bool = False,
     measure: bool = True,
+    weights: str | None = None,
     **options: Any,
 ) -> Any:
     """Makes the model's `Linear` and `Conv1D` layers run tuned kernels where that is faster, and returns it.
@@ -48,6 +51,9 @@ def optimize(
     tune for, as values or a range, in place of the example's. `backward` includes the gradients' products.
     With `measure=False` nothing is timed, and every kernel that won its search is used. `options` are those
     of `Tuner.tune_many`. The model is changed in place: see `report` and `restore`.
+
+    `weights` names a format to which the layers are rounded for good. In a model that has quantised layers,
+    only those are tuned.
     """
     start, seconds = monotonic(), parse_seconds("time", time)
     if not isinstance(model, torch.nn.Module):
@@ -58,6 +64,13 @@ def optimize(
     example = None if example_inputs is None else Example(model, example_inputs, backward)
     if example is None and (time is not None or backward or options):
         raise InputError("without example_inputs nothing is tuned, so only tokens, db and measure apply")
+    if weights is not None or any(isinstance(each, QuantizedLinear) for each in model.modules()):
+        deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
+        outcome = optimize_quantized(model, example, weights, rows, location, deadline, measure, options)
+        _forget_reports(model)
+        vars(model)[_REPORT] = outcome
+        log.info("optimize: %s", outcome.summary)
+        return model
     named, skipped = find_layers(model)
     layers = list(named.values())
     earlier = [(layer, type(layer), dict(vars(layer))) for layer in layers]

@@ -1,0 +1,52 @@
+"""The layer that holds packed weights."""
+
+from typing import Any
+
+import torch
+
+from metasched.errors import InputError
+from metasched.quantization import PackedWeight
+from metasched.torch.quantized.operator import packed_linear
+from metasched.torch.searching import lasting_location
+
+
+class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
+    """`x @ weight.T + bias`. With `order`, the weight's column `j` meets the input's column `order[j]`."""
+
+    def __init__(self, weight: PackedWeight, bias: Any = None, order: Any = None, db: Any = None) -> None:
+        super().__init__()
+        self.register_parameter(
+            "bias", None if bias is None else torch.nn.Parameter(bias, bias.requires_grad)
+        )
+        self._hold(weight, order, lasting_location(db))
+
+    def _hold(self, weight: PackedWeight, order: Any, db: str | None) -> None:
+        self.format, (self.out_features, self.in_features), self.db = weight.format, weight.shape, db
+        # The name holds the packing's version, so a state dict never loads into a layer of another.
+        self.register_buffer("packed_v1", torch.as_tensor(weight.data))
+        self.register_buffer("order", order)
+
+    @property
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self.format, (self.out_features, self.in_features), self.packed_v1)
+
+    def forward(self, x: Any) -> Any:
+        if x.shape[-1] != self.in_features:
+            raise InputError(f"the input has {x.shape[-1]} features, and the layer takes {self.in_features}")
+        if self.order is not None:
+            x = x.index_select(-1, self.order)
+        if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return packed_linear(x, self.packed_v1, self.bias, self.format, self.out_features, self.db)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, weights={self.format}"
+
+
+def make_quantized(layer: Any, weight: PackedWeight, order: Any, db: str | None) -> None:
+    """A `Linear` or `Conv1D` changes class in place, so its bias, its hooks and references to it stay."""
+    layer._parameters = {"bias": layer.bias}
+    layer._buffers, layer.__class__ = dict(layer._buffers), QuantizedLinear
+    vars(layer).pop("_plan", None)
+    layer._hold(weight, order, db)

@@ -1,0 +1,140 @@
+"""`optimize(weights=...)`: rounds a model's layers to a format, tunes them, and measures what changed."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from statistics import median
+from time import monotonic
+from typing import Any
+
+import torch
+
+from metasched.errors import InputError
+from metasched.quantization import quantize
+from metasched.torch.examples import Example, difference
+from metasched.torch.launching import choice_for
+from metasched.torch.layers import as_linear, find_layers
+from metasched.torch.quantized.layer import QuantizedLinear, make_quantized
+from metasched.torch.quantized.operator import layer_workload
+from metasched.torch.reports import LayerReport, Report, RowsReport
+from metasched.torch.searching import over, tune_all
+from metasched.workload import Matmul
+from metasched.workload.formats import Packing, format_of
+
+_TIMED_RUNS = 5
+
+
+def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """By name, and why not the others."""
+    named, skipped = find_layers(model)
+    holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    encoders = [each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoderLayer)]
+    for name, layer in named.items():
+        if layer is head or holders[id(layer.weight)] > 1:
+            skipped[name] = "the output layer and shared weights keep their precision"
+        elif any(layer in each.children() for each in encoders):
+            skipped[name] = "its parent reads its weight directly"
+        elif layer.weight.dtype is torch.float64:
+            skipped[name] = "its weight is float64"
+        else:
+            try:
+                Packing(format_of(weights), *as_linear(layer).shape)
+            except InputError as error:
+                skipped[name] = str(error)
+    return {name: layer for name, layer in named.items() if name not in skipped}, skipped
+
+
+def _run(example: Example, layers: Mapping[Any, Packing]) -> tuple[list[Any], dict[Any, Counter[Matmul]]]:
+    """The example's outputs, and how often each layer has each workload once it is packed like this."""
+    seen: dict[Any, Counter[Matmul]] = defaultdict(Counter)
+
+    def note(layer: Any, _inputs: Any, y: Any) -> None:
+        if rows := y.numel() // (packing := layers[layer]).n:
+            sizes = rows, packing.n, packing.k
+            seen[layer][layer_workload(*sizes, y.dtype, packing.format.name, layer.bias is not None)] += 1
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(note))
+        outputs = example.outputs()
+    return outputs.first or outputs.last, seen
+
+
+def optimize_quantized(
+    model: Any,
+    example: Example | None,
+    weights: str | None,
+    rows: Sequence[range] | None,
+    db: str | None,
+    deadline: float,
+    measure: bool,
+    options: Mapping[str, Any],
+) -> Report:
+    """Layers that are quantised already are tuned too. A failure leaves the model as it was."""
+    start = monotonic()
+    rounded, skipped = ({}, {}) if weights is None else _layers_to_round(model, format_of(weights).name)
+    packed = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
+    packings = {layer: layer.weight.packing for layer in packed.values()}
+    packings |= {layer: Packing(format_of(weights), *as_linear(layer).shape) for layer in rounded.values()}
+    earlier = [(layer, type(layer), dict(vars(layer))) for layer in packings]
+    wanted, failures, change, seconds = {}, {}, None, []
+
+    def time_example() -> None:
+        if example and measure and rounded:
+            seconds.append(median(example.seconds() for _ in range(_TIMED_RUNS)))
+
+    try:
+        with example.preserving() if example else ExitStack():
+            before, seen = _run(example, packings) if example else ([], {})
+            time_example()
+            for layer in rounded.values():
+                make_quantized(layer, quantize(as_linear(layer), packings[layer].format.name), None, db)
+            for layer in packed.values():
+                layer.db = db or layer.db
+            if example:
+                wanted = {layer: _for_rows(counts, rows) for layer, counts in seen.items()}
+                failures = _tune(wanted, deadline, options)
+                change = difference(before, _run(example, {})[0])
+                time_example()
+    except BaseException:
+        for layer, original, attributes in earlier:
+            layer.__class__, layer.__dict__ = original, attributes
+        raise
+    layers = tuple(
+        _layer_report(name, layer, wanted.get(layer, ()), failures)
+        for name, layer in (packed | rounded).items()
+    )
+    times = (seconds[0], seconds[0] / seconds[1]) if seconds else (None, None)
+    return Report(layers, skipped, monotonic() - start, *times, change)
+
+
+def _for_rows(counts: Counter[Matmul], rows: Sequence[range] | None) -> Counter[Matmul]:
+    return Counter({each: counts.total() for seen in counts for each in over(rows, seen)}) if rows else counts
+
+
+def _tune(
+    wanted: Mapping[Any, Counter[Matmul]], deadline: float, options: Mapping[str, Any]
+) -> dict[Any, str]:
+    """Returns the reasons for which workloads have no result."""
+    searches: dict[tuple[Any, str | None], Counter[Matmul]] = defaultdict(Counter)
+    for layer, counts in wanted.items():
+        searches[layer.packed_v1.device, layer.db].update(counts)
+    failures: dict[Any, str] = {}
+    for place, ((device, db), counts) in enumerate(searches.items()):
+        left = max(deadline - monotonic(), 0.001) / (len(searches) - place)
+        failures |= tune_all(
+            counts, device, db, **options, **({"time": left} if left < math.inf else {})
+        ).failures
+    return failures
+
+
+def _layer_report(name: str, layer: Any, workloads: Any, failures: Mapping[Any, str]) -> LayerReport:
+    choices = []
+    for each in workloads:
+        kernel = choice_for(each.at(each.m), layer.packed_v1.device, layer.db).kernel
+        reason = None if kernel else f"a default kernel runs: {failures.get(each, 'the time was up')}"
+        what = f"with {layer.format} weights"
+        choices.append(RowsReport(each.min_m or each.m, each.m, what, kernel and kernel.name, reason, None))
+    return LayerReport(name, layer.out_features, layer.in_features, None, tuple(choices))
