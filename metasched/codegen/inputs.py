@@ -68,13 +68,17 @@ class Inputs:
     workspace_bytes: int
 
     @classmethod
-    def plan(cls, a: Input, b: Input, k_major: bool | None = None) -> "Inputs":
-        """`k_major` says which way rows must run, if the kernel cannot take both."""
+    def plan(cls, a: Input, b: Input, k_major: bool | None = None, whole_vectors: bool = False) -> "Inputs":
+        """`k_major` says which way rows must run, if the kernel cannot take both.
+
+        With `whole_vectors`, the 16 bytes that hold a row's end lie inside the buffer.
+        """
         chosen, copies, used = [], [], 0
         for source in (a, b):
             stored = source.stored
             turn = k_major not in (None, source.k_major)
-            if turn or not stored.rows_aligned(VECTOR_BYTES):
+            cut_short = whole_vectors and stored.columns * source.size % VECTOR_BYTES
+            if turn or cut_short or not stored.rows_aligned(VECTOR_BYTES):
                 rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)
                 boundary = _LINE_BYTES if columns * source.size > _LINE_BYTES else VECTOR_BYTES
                 pitch = round_up(columns, boundary // source.size)

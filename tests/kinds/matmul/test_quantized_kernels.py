@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from drawing import draw_kernels
-from oracle import build, kernel_of
+from oracle import build, kernel_of, make_operands
 from quantized import WEIGHT_FORMATS, assert_computes_quantized, draw_weight, ragged_k
 from untimed import won_by_the_library
 
@@ -138,10 +138,30 @@ def test_planted_faults_lose(fault, device, runner, monkeypatch):
     assert found.status is Status.WRONG_RESULT and "on small-integer inputs" in found.error
 
 
+@pytest.mark.parametrize(
+    "workload",
+    [packed("int4:g32", 40, 40, 1120, {"out_dtype": "f32"}), scaled("row", 40, 40, 1104, out_dtype="f32")],
+    ids=str,
+)
+def test_invariant_kernels_give_a_row_the_same_bits(workload, device):
+    arrays, found = make_operands(workload), set()
+    if workload.weights:
+        arrays["b"] = draw_weight(workload.weights, workload.n, workload.k)[0]
+    for least, m in ((None, 1), (3, 40)):
+        part = replace(workload, min_m=least, m=m, invariant=True)
+        (space,) = offered(part, device)
+        given = {name: arrays[name] for name in arrays.keys() - {"c"}}
+        given |= {name: given[name][-m:].copy() for name in given.keys() & {"a", "scale_a"}}
+        for candidate in draw_kernels(space, part, device, SEED, 1 if m == 1 else 2):
+            found.add(kernel_of(part, device, build(part, device, candidate))(**given)[-1].tobytes())
+    assert len(found) == 1
+
+
 def test_plain_and_quantised_spaces_keep_to_their_own():
     for target in (host_cpu(), generic_gpu("sm_75"), generic_gpu("sm_80"), generic_gpu("sm_90a")):
         for workload in (*WORKLOADS, replace(INT4, weights=None), scaled("tensor", 8, 64, 64)):
             names = offered(workload, target)
+            assert len(offered(replace(workload, invariant=True), target)) == 1
             assert names and all(SPACES[name].quantized == workload.quantized for name in names)
 
 

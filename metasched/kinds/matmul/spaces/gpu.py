@@ -13,7 +13,7 @@ from metasched.workload import Matmul
 
 
 @functools.lru_cache(maxsize=64)
-def inputs_of(workload: Matmul, k_major: bool | None = None) -> Inputs:
+def inputs_of(workload: Matmul, k_major: bool | None = None, whole_vectors: bool = False) -> Inputs:
     """`k_major` says which way rows must run, if the kernel cannot take both."""
 
     def source(name: str) -> Input:
@@ -24,7 +24,7 @@ def inputs_of(workload: Matmul, k_major: bool | None = None) -> Inputs:
             run_time_rows=name == "a" and bool(workload.min_m),
         )
 
-    return Inputs.plan(source("a"), source("b"), k_major)
+    return Inputs.plan(source("a"), source("b"), k_major, whole_vectors)
 
 
 def epilogue_of(workload: Matmul) -> Epilogue:

@@ -1,7 +1,7 @@
 """Batch invariance: which kernels may compute a product whose rows must not depend on M.
 
 Rounding makes a sum depend on its order, and each family of instructions has an order of its own. So one
-space serves such a product on a device, and its kernels walk K from start to end in one accumulator.
+space serves such a product on a device, and all its kernels add up K in one and the same order.
 """
 
 from metasched.target import Target
@@ -20,8 +20,12 @@ def breaks_invariance(space: str, workload: Matmul, target: Target) -> bool:
 
 
 def _invariant_space(workload: Matmul, target: Target) -> str:
-    """The answer depends on the dtype and the device alone."""
+    """The answer depends on the dtype, the quantisation and the device alone."""
     dtype = workload.product_type
+    if workload.weights and (target.kind == "cpu" or target.sm >= 80):
+        return "cpu_decode" if target.kind == "cpu" else "decode"
+    if workload.scaling == "row" and target.arch == "sm_90a":
+        return "hopper_row_scaled"
     if workload.quantized:
         return "cpu_packed_scaled" if target.kind == "cpu" else "cuda_cores_quantized"
     if target.kind == "cpu":

@@ -21,6 +21,7 @@ from metasched.codegen.emit import Expr, cast, when
 from metasched.codegen.packed import PackedTile, code_value, group_scale, scaled
 from metasched.codegen.parameters import with_pointer_parameters
 from metasched.codegen.tir_math import TirMath, apply_epilogue, widened
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
 from metasched.kinds.matmul.tir import operand_buffers
 from metasched.records import Decisions
 from metasched.runtime.artifact import ROWS
@@ -55,10 +56,13 @@ class CpuDecode(Space):
                     ** 0.5
                 )
                 estimates.append(({"panel": panel, "rows": rows}, cycles))
-        widths = evenly(
-            lanes for lanes in (4, 8, 16) if lanes == _lanes(target) or 8 <= lanes < _lanes(target)
-        )
+        # Only the lanes decide the order of a sum. Half of an AVX-512 vector is sometimes faster.
+        widest = _lanes(target)
+        widths = evenly((8, widest) if widest > 8 and not order_is_fixed(workload) else (widest,))
         return [Sketch(fixed, {"lanes": widths}, weight) for fixed, weight in favour_fastest(estimates, 6, 6)]
+
+    def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        return OTHER_ORDER if order_is_fixed(workload) and decisions["lanes"] != _lanes(target) else None
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         with IRBuilder() as builder, T.prim_func(s_tir=True):

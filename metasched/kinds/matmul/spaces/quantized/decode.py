@@ -10,12 +10,14 @@ from metasched.codegen.packed_fragments import lane_words
 from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.gpu import tiling_features
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
 from metasched.kinds.matmul.spaces.quantized.decode_kernel import Plan, decode_program
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.sampling_weights import evenly, favour_fastest
 from metasched.target import Target
 from metasched.workload import Matmul
+from metasched.workload.formats import Packing
 
 _STRUCTURE = ("tiles", "octets", "warps", "chunk", "ahead")
 _REGISTER_FILE, _MOST_REGISTERS, _MOST_WARPS = 65536, 255, 48  # of a multiprocessor, a thread, and resident
@@ -30,11 +32,7 @@ class Decode(Space):
         return float(target.sm >= 80 and bool(workload.weights))
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
-        hopper = target.sm >= 90
-        choices = {
-            "pdl": {0: 1.0, 1: 1.0, 2: 0.3} if hopper else {0: 1.0},
-            "prefetch": evenly((0, 1) if hopper else (0,)),
-        }
+        choices = {"pdl": {0: 1.0, 1: 1.0, 2: 0.3} if target.sm >= 90 else {0: 1.0}}
         estimates = (
             (plan, _cycles(plan, target)) for plan in _plans(workload) if not _obstacle(plan, target)
         )
@@ -86,13 +84,19 @@ def _registers(plan: Plan) -> int:
     return round_up(30 + weights + plan.octets * (plan.chunk // 8 + 4 * plan.tiles + 4), 8)
 
 
+def _invariant_split(packing: Packing) -> tuple[int, int]:
+    """The warps and the chunk alone decide the order of a sum, so under `invariant` K fixes them."""
+    chunk = 128 if packing.k > 64 else packing.format.step
+    return 8 if packing.k >= 8 * chunk else 1, chunk
+
+
 def _obstacle(plan: Plan, target: Target) -> str | None:
     if _registers(plan) > min(_MOST_REGISTERS, _REGISTER_FILE // (plan.warps * WARP)) - 8:
         return "the weights in flight, the activations and the sums do not fit in registers"
     if plan.shared_bytes > target.shared_bytes:
         return "the warps' activations do not fit in shared memory"
-    if plan.prefetch and plan.tiles * plan.packing.tile_words * 4 >= 2**30:
-        return "a block's weights are too many to prefetch"
+    if order_is_fixed(plan.workload) and (plan.warps, plan.chunk) != _invariant_split(plan.packing):
+        return OTHER_ORDER
     return "too many blocks" if plan.down * plan.across > MAX_TILES else None
 
 

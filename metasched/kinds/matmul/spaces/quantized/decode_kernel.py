@@ -42,7 +42,6 @@ from metasched.workload import Matmul
 from metasched.workload.formats import TILE_ROWS, Packing
 
 _VECTOR = VECTOR_BYTES // 2  # activations in one
-_PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,6 @@ class Plan:
     ahead: int  # the next chunk's weights are requested before this one's are used, not after
     blocks_per_sm: int = 1  # the compiler leaves registers for this many
     pdl: int = 0
-    prefetch: int = 0  # all the block's weights are requested into L2 at its start
 
     @property
     def packing(self) -> Packing:
@@ -108,7 +106,7 @@ class Plan:
 
 
 def decode_program(plan: Plan, name: str) -> Program:
-    inputs = inputs_of(plan.workload, k_major=True)
+    inputs = inputs_of(plan.workload, k_major=True, whole_vectors=True)
     grid = Grid(
         plan.down * plan.across,
         plan.warps * WARP,
@@ -128,8 +126,6 @@ def _block(plan: Plan, a: Input, thread: Thread) -> None:
     tile = Tile(0, row, column, thread.rows(plan.workload.m))
     with when(all_of(not plan.workload.min_m or row < tile.valid_rows)):
         warp = _Warp(plan, a, thread, tile)
-        if plan.prefetch:
-            warp.prefetch()
         await_previous_kernel(plan.pdl)
         warp.multiply()
         warp.share_sums()
@@ -156,16 +152,6 @@ class _Warp:
         packing = self.plan.packing
         tile = tirx.min(self.tile.column // TILE_ROWS + index, packing.tiles - 1)
         return global_address(self.thread.addresses["b"], wide(tile) * packing.tile_words, 4)
-
-    def prefetch(self) -> None:
-        """This reads nothing, so it need not wait for the previous kernel."""
-        plan, packing = self.plan, self.plan.packing
-        size = tirx.min(packing.tiles - self.tile.column // TILE_ROWS, plan.tiles) * (4 * packing.tile_words)
-        with strided(
-            "byte", self.thread.index * _PREFETCH_BYTES, size, plan.warps * WARP * _PREFETCH_BYTES
-        ) as at:
-            count = u32(tirx.min(size - at, _PREFETCH_BYTES))
-            ptx("cp.async.bulk.prefetch.L2.global", global_address(self._tile_address(0), at, 1), count)
 
     def multiply(self) -> None:
         plan, warp, slots = self.plan, self.thread.warp, self.plan.tiles * self.plan.steps
