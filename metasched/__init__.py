@@ -20,7 +20,7 @@ from metasched.errors import (
 from metasched.records import Record, Status
 from metasched.target import Target
 from metasched.version import VERSION
-from metasched.workload import Matmul
+from metasched.workload import Experts, GroupedMatmul, Matmul
 from metasched.workload.derived import backward, buckets, truncated
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ __all__ = [
     "DatabaseError",
     "DeviceError",
     "Evolutionary",
+    "Experts",
+    "GroupedMatmul",
     "InputError",
     "Kernel",
     "LifecycleError",

@@ -23,7 +23,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _tensor_at(address: int, operand: Operand) -> Any:
+def tensor_at(address: int, operand: Operand) -> Any:
     memory = (ctypes.c_char * operand.span_bytes).from_address(address)
     flat = torch.frombuffer(memory, dtype=getattr(torch, operand.dtype.name))
     return flat.as_strided(operand.shape, operand.steps)
@@ -38,7 +38,7 @@ class TorchMatmul:
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
         workload, steps = self._workload, list(self._workload.steps)
-        tensors = {name: _tensor_at(addresses[name], each) for name, each in workload.operands.items()}
+        tensors = {name: tensor_at(addresses[name], each) for name, each in workload.operands.items()}
         a, b = (tensors[name].mT if workload.transposed(name) else tensors[name] for name in "ab")
         c, batched = tensors["c"], workload.batch > 1
         if steps and steps[0].op.name == "bias":  # as F.linear does

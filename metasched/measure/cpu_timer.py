@@ -31,6 +31,21 @@ def spacer_for(timing: Timing, target: Target) -> Call | None:
     return partial(np.add, values, 1, values) if timing is Timing.IN_CONTEXT else None
 
 
+class CoreHandover:
+    """Our threads and BLAS's spin after a call, and would take cores from the other's."""
+
+    _last_user: type | None = None
+
+    def give_to(self, user: type) -> None:
+        if user is not self._last_user:
+            for _ in range(100):
+                used = time.process_time()
+                time.sleep(0.01)
+                if time.process_time() - used < 0.002:
+                    break
+        self._last_user = user
+
+
 class CpuTimer:
     """`calls` are taken in turn. A `spacer` runs before each, and is not timed."""
 

@@ -27,8 +27,14 @@ def check_toolchain(target: Target) -> None:
         check_cuda_compiler()
 
 
+def check_supported(workload: Workload, target: Target) -> None:
+    if refusal := workload.refusal(target.kind == "cuda"):
+        raise InputError(f"cannot tune {workload}: {refusal}")
+
+
 def check_workload(workload: Workload, target: Target, memory_bytes: int | None = None) -> None:
     """`memory_bytes` is for a device of another machine."""
+    check_supported(workload, target)
     available = memory_bytes or device_memory_bytes(target)
     if (needed := workload.bytes_to_check(target.kind == "cuda")) > available:
         raise InputError(
@@ -39,6 +45,8 @@ def check_workload(workload: Workload, target: Target, memory_bytes: int | None 
 
 def check_largest(workloads: Iterable[Workload], target: Target, memory_bytes: int | None = None) -> None:
     """A long list would take seconds to check. Each of the rest is checked when its turn comes."""
+    for workload in (workloads := list(workloads)):
+        check_supported(workload, target)
     available = memory_bytes or device_memory_bytes(target)
     for workload in heapq.nlargest(_CHECKED_AT_ONCE, workloads, key=lambda each: each.rough_bytes):
         check_workload(workload, target, available)

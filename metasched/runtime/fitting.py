@@ -1,6 +1,7 @@
 """Matches a caller's arguments to the operands, and copies those that do not fit where they lie."""
 
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -54,7 +55,7 @@ def by_operand(
 
 
 def _as_array(operand: Operand, value: Any) -> Any:
-    """A packed weight's words, or a vector of scales turned the way that the operand lies."""
+    """A packed weight's words, a widened copy, or a vector of scales turned the way that the operand lies."""
     if isinstance(value, PackedWeight):
         if value.packing != operand.packed:
             wanted = operand.packed or "a plain array"
@@ -62,6 +63,11 @@ def _as_array(operand: Operand, value: Any) -> Any:
         return value.data
     if operand.packed and "int32" not in str(getattr(value, "dtype", "")):
         raise InputError(f"{operand.label} must be {operand.packed} from metasched.pack or quantize")
+    if operand.widens and str(getattr(value, "dtype", "")).removeprefix("torch.") in operand.widens:
+        if isinstance(value, np.ndarray):
+            return value.astype(operand.dtype.numpy)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return value.to(getattr(torch, operand.dtype.name))
     if operand.role is OperandRole.SCALE and (shape := getattr(value, "shape", ())):
         if operand.shape[1:] == (1,) and len(shape) == 1:
             return value[:, None]

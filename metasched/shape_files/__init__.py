@@ -15,7 +15,7 @@ from metasched.shape_files.rows import IgnoredColumns, RawRows, Reading, ShapeRo
 from metasched.shape_files.tables import table_rows
 from metasched.shape_files.text import at_most_max_rows, read_text
 from metasched.shape_files.traces import cublaslt, torch_profiler, tunableop, vllm
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 __all__ = ["Reading", "ShapeRow", "count_workloads", "read_rows", "read_shapes"]
 
@@ -109,9 +109,9 @@ def _raw_rows(text: str, path: Path, reading: Reading) -> RawRows:
     )
 
 
-def count_workloads(rows: Iterable[ShapeRow]) -> dict[Matmul, int]:
+def count_workloads(rows: Iterable[ShapeRow]) -> dict[Workload, int]:
     """Merges duplicates, in the order of their first appearance."""
-    counts: Counter[Matmul] = Counter()
+    counts: Counter[Workload] = Counter()
     for row in rows:
         counts[row.workload] += row.count
     return dict(counts)

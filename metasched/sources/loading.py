@@ -43,7 +43,7 @@ def load(
         if found:
             return load_part(source, parts_of(found[0], device)[0], device, spaces)
     else:
-        like = {name: workload.describe()[name] for name in ("kind", "n", "k")}
+        like = {name: value for name, value in workload.describe().items() if name in ("kind", "n", "k")}
         within = [each for each in source.find(device, **like) if each.best.workload.is_part_of(workload)]
         if parts := _covering(rows, within, device, vendor):
             return _joined(
@@ -70,8 +70,7 @@ def _covering(rows: range, stored: list[Tuned], device: Target, vendor: bool) ->
 
 
 def _rows_of(workload: Workload) -> range:
-    m = workload.describe()[ROWS]
-    return workload.run_time_extents.get(ROWS, range(m, m + 1))
+    return workload.rows or range(0)
 
 
 def _joined(workload: Workload, device: Target, parts: list[tuple[Part, Kernel]]) -> Kernel:

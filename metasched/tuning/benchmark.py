@@ -3,19 +3,19 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 from metasched.errors import TuningError
 from metasched.records import RaceEntry, Role
 from metasched.tuning.results import TuneResult
 from metasched.tuning.roofline import Roofline
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 
 @dataclass(frozen=True)
 class Figures:
     group: str
-    workload: Matmul
+    workload: Workload
     record: int
     space: str
     trials: int
@@ -39,7 +39,7 @@ class Figures:
 
 
 def figures_of(result: TuneResult, group: str, roofline: Roofline | None) -> Figures:
-    race, workload = result.race, cast(Matmul, result.workload)  # suites hold no other kind
+    race, workload = result.race, result.workload
     ours = race.fastest(Role.GENERATED) if race else None
     if race is None or ours is None:
         raise TuningError(f"no kernel for {workload} could be re-timed")

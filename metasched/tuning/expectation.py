@@ -7,8 +7,8 @@ from typing import NamedTuple
 from metasched.records import Record
 from metasched.target import Target
 from metasched.tuning.final import expected_race_seconds
-from metasched.tuning.roofline import LAUNCH_SECONDS, Roofline
-from metasched.workload import Matmul
+from metasched.tuning.roofline import LAUNCH_SECONDS, Roofline, multiplied_type
+from metasched.workload import Workload
 
 
 class _Reach(NamedTuple):
@@ -27,9 +27,10 @@ _BUILD_SECONDS, _CALLS_A_TRIAL = 0.55, {"cuda": 40, "cpu": 10}
 START_SECONDS = 5.0  # for TVM and the workers to load
 
 
-def modelled_seconds(workload: Matmul, roofline: Roofline) -> float:
+def modelled_seconds(workload: Workload, roofline: Roofline) -> float:
     """The time of a well-tuned kernel."""
-    reach, product = _REACH[roofline.target.kind], workload.product_type
+    reach, product = _REACH[roofline.target.kind], multiplied_type(workload)
+    assert product is not None
     of_peak = reach.of_tensor_peak if product.tensor_core_sm and product.size < 8 else reach.of_other_peak
     computing = roofline.compute_seconds(workload) / of_peak
     moving = roofline.memory_seconds(workload) / reach.of_bandwidth
@@ -38,12 +39,12 @@ def modelled_seconds(workload: Matmul, roofline: Roofline) -> float:
     return LAUNCH_SECONDS[roofline.target.kind] + together * (_RAGGED if workload.is_ragged else 1)
 
 
-def expected_seconds(workload: Matmul, roofline: Roofline, records: Sequence[Record]) -> float:
+def expected_seconds(workload: Workload, roofline: Roofline, records: Sequence[Record]) -> float:
     """The model, corrected by how far it is off for the most similar workloads that have been tuned."""
     near = [each for each in records if not each.provisional and workload.distance(each.workload) <= _NEAR]
     near.sort(key=lambda each: workload.distance(each.workload))
     errors = [
-        each.seconds / modelled_seconds(each.workload, roofline)  # type: ignore[arg-type]
+        each.seconds / modelled_seconds(each.workload, roofline)
         for each in near[:_NEIGHBOURS]
         if each.seconds
     ]

@@ -20,7 +20,7 @@ from metasched.tuning.expectation import expected_seconds, tuning_seconds
 from metasched.tuning.options import DEFAULT_TRIALS
 from metasched.tuning.roofline import Roofline
 from metasched.tuning.scheduler import rough_work
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 # A GPU kernel that computes for this long reaches the card's power limit when it is run over and over.
 _HEATS_THE_CHIP = {"cuda": 20e-6, "cpu": math.inf}
@@ -30,7 +30,7 @@ _HEATS_THE_CHIP = {"cuda": 20e-6, "cpu": math.inf}
 class Prospect:
     """One workload's line of a plan. Times are of one call, and None is unknown."""
 
-    workload: Matmul
+    workload: Workload
     count: int
     floor: float | None = None
     bound: str | None = None
@@ -71,7 +71,7 @@ def totals(prospects: Sequence[Prospect]) -> tuple[float, float, float]:
 
 
 def plan(
-    counts: Mapping[Matmul, int],
+    counts: Mapping[Workload, int],
     target: Target,
     database: Database,
     trials: int = DEFAULT_TRIALS,
@@ -111,7 +111,7 @@ def plan(
             yield judged(found, target, modelled, best.get(workload), missing)
 
 
-def _library(workload: Matmul, runner: RunnerClient, roofline: Roofline | None) -> Baseline | str:
+def _library(workload: Workload, runner: RunnerClient, roofline: Roofline | None) -> Baseline | str:
     """The fastest of the library's default calls, or why there is none."""
     calls = baselines_of(workload).default_calls(workload, runner.target)
     screened = [(call, runner.screen(workload, call)) for call in calls]

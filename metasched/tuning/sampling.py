@@ -5,6 +5,7 @@ from typing import Any
 
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
+from metasched.measure.preflight import check_supported
 from metasched.spaces import Space
 from metasched.strategies import Candidate, SearchStrategy, TuneContext
 from metasched.target import Target
@@ -33,6 +34,7 @@ def sample(
         REPLAY_TRACE if strategy is None else strategy, seed=seed, threads=threads, spaces=spaces
     )
     device, workload = resolve_target(target, allow_absent=True), as_workload(workload)
+    check_supported(workload, device)
     searcher, _ = options.strategy_for(workload, device)
     searcher.initialize(TuneContext.create(workload, device, options.spaces, options.threads, options.seed))
     searcher.pre_tuning(count, count)

@@ -3,7 +3,9 @@
 from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, DType, dtype_of, known_dtype
 from metasched.workload.epilogue import Step
+from metasched.workload.experts import Experts
 from metasched.workload.function import Function
+from metasched.workload.grouped import GroupedMatmul
 from metasched.workload.kinds import KINDS, as_workload, kind_part, workload_from_description
 from metasched.workload.matmul import LAYOUTS, Matmul
 from metasched.workload.operand import Operand, OperandRole
@@ -14,7 +16,9 @@ __all__ = [
     "KINDS",
     "LAYOUTS",
     "DType",
+    "Experts",
     "Function",
+    "GroupedMatmul",
     "Matmul",
     "Operand",
     "OperandRole",

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+from metasched.errors import InputError
 from metasched.workload.operand import Operand, OperandRole
 
 
@@ -11,6 +12,7 @@ class Workload(ABC):
     """An immutable, hashable value, whose `str` is a short line for tables."""
 
     kind: ClassVar[str]  # its key in the registry of kinds
+    package: ClassVar[str | None] = None  # in `kinds/`, if it is not named as the kind is
     carries_code: ClassVar[bool] = False  # its description holds a program, which checking it runs
 
     @property
@@ -26,6 +28,27 @@ class Workload(ABC):
     def with_extents(self, values: Mapping[str, int]) -> Self:
         """The workload of one call, which has these values for its run-time extents."""
         return self
+
+    @property
+    def rows(self) -> range | None:
+        """The values of M, or of tokens, that it serves; None for a kind that has no such size."""
+        return None
+
+    def with_rows(self, least: int, most: int) -> Self:
+        raise InputError(f"{self} takes no range of rows")
+
+    def gradients(self) -> tuple[Self, ...]:
+        """The products of its backward pass."""
+        raise InputError(f"{self} has no backward pass")
+
+    def refusal(self, on_gpu: bool) -> str | None:
+        """Why no kernel can be tuned for it on such a device, if none can."""
+        return None
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some rows do not start on the 16 bytes that vector loads and TMA need."""
+        return not all(each.rows_aligned(16) for each in self.operands.values() if not each.widens)
 
     def is_part_of(self, other: "Workload") -> bool:
         """Whether `other` is this workload, or a range of M that holds it."""

@@ -8,17 +8,19 @@ from typing import Any, Literal
 
 from metasched.errors import InputError
 from metasched.workload.base import Workload
+from metasched.workload.experts import Experts
 from metasched.workload.function import Function
+from metasched.workload.grouped import GroupedMatmul
 from metasched.workload.matmul import Matmul
 
-KINDS: dict[str, type[Workload]] = {each.kind: each for each in (Matmul, Function)}
+KINDS: dict[str, type[Workload]] = {each.kind: each for each in (Matmul, Function, GroupedMatmul, Experts)}
 
 # The modules that every package in metasched/kinds has. Whoever uses a part says what it must offer.
 Part = Literal["tir", "spaces", "checks", "baselines", "features"]
 
 
 def kind_part(kind: str, part: Part) -> Any:
-    return importlib.import_module(f"metasched.kinds.{kind}.{part}")
+    return importlib.import_module(f"metasched.kinds.{KINDS[kind].package or kind}.{part}")
 
 
 def workload_from_description(description: Mapping[str, Any]) -> Workload:

@@ -12,6 +12,7 @@ from metasched.integers import whole_number
 from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
 from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
+from metasched.workload.gradients import matmul_gradients
 from metasched.workload.operand import ROWS, Operand, OperandRole
 from metasched.workload.quantized import checked_quantization, quantized_operands
 
@@ -136,6 +137,16 @@ class Matmul(Workload):
     def at(self, m: int) -> Self:
         """The same product with this one M."""
         return replace(self, m=m, min_m=None)
+
+    @property
+    def rows(self) -> range:
+        return range(self.min_m or self.m, self.m + 1)
+
+    def with_rows(self, least: int, most: int) -> Self:
+        return replace(self, min_m=least, m=most)
+
+    def gradients(self) -> tuple[Self, Self]:
+        return matmul_gradients(self)
 
     @property
     def run_time_extents(self) -> dict[str, range]:

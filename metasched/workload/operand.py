@@ -41,6 +41,7 @@ class Operand:
     run_time_rows: str | None = None  # the extent that gives its rows in each call; `rows` is the most
     transposed: bool = False
     partly_written: bool = False  # so a new output must be cleared first
+    widens: tuple[str, ...] = ()  # narrower dtypes that a caller may pass, which are copied
     packed: Packing | None = None  # the quantised weights that its words hold
 
     @classmethod

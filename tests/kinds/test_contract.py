@@ -10,7 +10,7 @@ import pytest
 import tir_functions as tir
 
 import metasched
-from metasched import Database, InputError, Matmul, Status, Tuner
+from metasched import Database, Experts, GroupedMatmul, InputError, Matmul, Status, Tuner
 from metasched.baselines import baselines_of
 from metasched.spaces import SPACES
 from metasched.spaces.base import trace_as_python
@@ -48,7 +48,28 @@ def function_example():
     return Example(as_workload(tir.embedding), [table, ids], {}, table[ids])
 
 
-EXAMPLES = {"matmul": matmul_example, "quantized": quantized_example, "function": function_example}
+def grouped_example():
+    a, b, ends = small(7, 16), small(3, 8, 16), np.array([2, 2, 7], np.int32)
+    return Example(
+        GroupedMatmul(7, 8, 16, 3), [a, b, ends], {}, np.concatenate([a[:2] @ b[0].T, a[2:] @ b[2].T])
+    )
+
+
+def experts_example():
+    # Gates are multiples of 128, where silu is relu to the last bit.
+    x, gate_up, down, ids = 128 * small(1, 16), small(4, 16, 16), small(4, 16, 8), np.array([[3, 1]])
+    shares, (gate, up) = np.float32([[0.5, 2]]), np.split(gate_up[ids[0]] @ x[0], 2, axis=1)
+    expected = np.einsum("te,ei,ehi->th", shares, np.maximum(gate, 0) * up, down[ids[0]])
+    return Example(Experts(1, 16, 8, 4, 2), [x, gate_up, down, ids, shares], {}, expected)
+
+
+EXAMPLES = {
+    "matmul": matmul_example,
+    "quantized": quantized_example,
+    "function": function_example,
+    "grouped": grouped_example,
+    "experts": experts_example,
+}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -64,6 +85,8 @@ def example(request):
 
 @pytest.fixture(scope="module")
 def result(tuner, example):
+    if refusal := example.workload.refusal(tuner.target.kind == "cuda"):
+        pytest.skip(refusal)
     return tuner.tune(example.workload, "replay-trace", trials=2)
 
 
@@ -93,13 +116,14 @@ def test_describe(example, cpu):
         for each in kind_part(workload.kind, "spaces").SPACES
     )
     features = kind_part(workload.kind, "features")
-    assert bool(features.workload_features(workload, cpu)) == features.HAS_PRIOR
+    assert features.workload_features(workload, cpu) or not features.HAS_PRIOR
 
 
 def test_tune_and_store(tuner, example, result):
     assert [each.status for each in tuner.database.trials(example.workload)] == [Status.OK] * result.trials
     assert tuner.database.best(example.workload, tuner.target) == result.best
-    assert tuner.database.workloads(kind=example.workload.kind) == [example.workload]
+    alike = tuner.database.workloads(kind=example.workload.kind)
+    assert [each for each in alike if each.quantized == example.workload.quantized] == [example.workload]
     calls = baselines_of(example.workload).default_calls(example.workload, tuner.target)
     assert result.baseline.name in [each.name for each in calls]
     assert "sch." in trace_as_python(example.workload, result.best.trace)

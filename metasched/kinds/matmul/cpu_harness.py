@@ -1,13 +1,11 @@
 """Checks and times kernels on the CPU."""
 
 import functools
-import time
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from metasched.baselines.numpy_matmul import array_at
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.cases import (
     exact_case,
@@ -19,29 +17,14 @@ from metasched.kinds.matmul.cases import (
 )
 from metasched.kinds.matmul.cpu_reference import draw_values, reference
 from metasched.kinds.matmul.drawn_weights import drawn_weights
-from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
-from metasched.measure.cpu_timer import CpuTimer, spacer_for
+from metasched.measure.cases import POISON, Case, Verdict
+from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded
+from metasched.measure.cpu_timer import CoreHandover, CpuTimer, spacer_for
 from metasched.records import Timing
 from metasched.runtime.artifact import ROWS, TORCH_THREADS
 from metasched.runtime.executable import Executable
 from metasched.target import Target
-from metasched.workload import Matmul, Operand
-
-_LINE_BYTES = 64
-_NUMPY_OFFSET = 16  # where NumPy's own large arrays start in a cache line
-_PAST_CACHES_BYTES, _MOST_COPIES = 96 << 20, 48  # some cores share an L3 of 32 MiB or so
-
-
-class _Guarded:
-    """An operand in poisoned memory, `offset` bytes into a cache line."""
-
-    def __init__(self, operand: Operand, offset: int) -> None:
-        self.memory = np.full(operand.span_bytes + 2 * GUARD_BYTES + _LINE_BYTES, POISON, np.uint8)
-        if operand.name != "c":
-            self.memory[: self.memory.size // 2 * 2].view(np.uint16)[:] = INPUT_POISON
-        first = self.memory.ctypes.data + GUARD_BYTES
-        self.address = first + (offset - first) % _LINE_BYTES
-        self.array = array_at(self.address, operand)
+from metasched.workload import Matmul
 
 
 class _Fixture:
@@ -51,7 +34,7 @@ class _Fixture:
         self.workload, self.case = workload, case
         random = np.random.default_rng(case.seed)
         self.operands = {
-            name: _Guarded(operand, operand.dtype.size if least_aligned else _NUMPY_OFFSET)
+            name: Guarded(operand, operand.dtype.size if least_aligned else NUMPY_OFFSET)
             for name, operand in workload.operands.items()
         }
         values = {name: guarded.array for name, guarded in self.operands.items()}
@@ -104,7 +87,7 @@ class CpuHarness:
         }
         self._timed = self._fixtures[self.cases[1].name]
         self._shorter = {each.m: CpuHarness(each, target) for each in shorter_workloads(workload)}
-        self._last_user: type | None = None
+        self._cores = CoreHandover()
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         fixture = self._fixtures[case.name]
@@ -118,14 +101,14 @@ class CpuHarness:
         return self._timed.judge()
 
     @functools.cached_property
-    def _rotation(self) -> list[dict[str, _Guarded]]:
+    def _rotation(self) -> list[dict[str, Guarded]]:
         """Copies of B. A model reads each weight once in a pass, so it finds none of them in a cache."""
         weights = {name: each for name, each in self._timed.workload.operands.items() if name == "b"}
         count = min(
-            _MOST_COPIES, ceil_div(_PAST_CACHES_BYTES, sum(each.span_bytes for each in weights.values()))
+            MOST_COPIES, ceil_div(PAST_CACHES_BYTES, sum(each.span_bytes for each in weights.values()))
         )
         copies = [
-            {name: _Guarded(each, _NUMPY_OFFSET) for name, each in weights.items()} for _ in range(count - 1)
+            {name: Guarded(each, NUMPY_OFFSET) for name, each in weights.items()} for _ in range(count - 1)
         ]
         for copy in copies:
             for name, guarded in copy.items():
@@ -144,18 +127,8 @@ class CpuHarness:
         ]
         copies = f"{len(calls)} cop{'ies' if len(calls) > 1 else 'y'} of B"
         method = f"calls {timing.phrase}, over {copies}, {self._target.cores} threads"
-        claim_cores = functools.partial(self._hand_cores_to, type(executable))
+        claim_cores = functools.partial(self._cores.give_to, type(executable))
         return CpuTimer(calls, sample_seconds, claim_cores, spacer_for(timing, self._target), method)
-
-    def _hand_cores_to(self, user: type) -> None:
-        """Our threads and BLAS's spin after a call, and would take cores from the other's."""
-        if user is not self._last_user:
-            for _ in range(100):
-                used = time.process_time()
-                time.sleep(0.01)
-                if time.process_time() - used < 0.002:
-                    break
-        self._last_user = user
 
     def close(self) -> None:
         self._fixtures.clear()

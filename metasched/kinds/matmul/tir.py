@@ -94,8 +94,8 @@ def matmul_module(workload: Matmul) -> Any:
 
 def operand_buffers(workload: Matmul, index: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Declares the function's parameters, and returns those to read from and those to write to."""
-    written = {name: _parameter(name, operand, index) for name, operand in workload.operands.items()}
-    old = {"c": _parameter(OLD_C, workload.operands["c"], index)} if workload.accumulate else {}
+    written = {name: operand_buffer(name, operand, index) for name, operand in workload.operands.items()}
+    old = {"c": operand_buffer(OLD_C, workload.operands["c"], index)} if workload.accumulate else {}
     return written | old, written
 
 
@@ -111,7 +111,7 @@ def _quantized_input(workload: Matmul, buffers: dict[str, Any], name: str, acros
     return value * buffers[scales.name][scales.offset(0, row, k // SCALE_BLOCK)]
 
 
-def _parameter(name: str, operand: Operand, index: str) -> Any:
+def operand_buffer(name: str, operand: Operand, index: str) -> Any:
     # TVM assumes 64-byte alignment unless told otherwise, and users' arrays rarely have it.
     shape = (tirx.IntImm(index, operand.span),)
     return T.arg(name, T.buffer(shape, storage_type(operand.dtype), align=operand.dtype.size, layout=None))

@@ -69,7 +69,7 @@ class CpuDecode(Space):
             T.func_attr({"tirx.noalias": True})
             read, written = operand_buffers(workload, "int64")
             m = T.arg(ROWS, tirx.Var(ROWS, "int64")) if workload.min_m else workload.m
-            _Kernel(workload, read, written["c"], m, **decisions).emit()
+            DecodingKernel(workload, read, written["c"], m, **decisions).emit()
         return Program({name: with_pointer_parameters(builder.get())})
 
 
@@ -96,7 +96,7 @@ def _floats(count: int, on_stack: bool = False) -> Any:
 
 
 @dataclass
-class _Kernel:
+class DecodingKernel:
     workload: Matmul
     read: dict[str, Any]
     c: Any
@@ -106,18 +106,25 @@ class _Kernel:
     lanes: int
 
     def emit(self) -> None:
+        self.prepare()
+        with _loop(self.packing.tiles, T.parallel) as index:
+            self.multiply_tile(PackedTile(self.packing, self.read["b"], index), index, 0, self.m)
+
+    def prepare(self) -> None:
         packing = self.workload.operands["b"].packed
         assert packing is not None
         self.packing, self.form, self.depth = packing, packing.format, packing.steps * packing.format.step
         self.a = self._shuffled_a()
-        with _loop(packing.tiles, T.parallel) as index:
-            tile, whole = PackedTile(packing, self.read["b"], index), self.m // self.rows
-            multiply = self._from_panel(tile) if self.panel else functools.partial(self._from_words, tile)
-            with _loop(whole) as block:
-                self._rows(tile, index, block * self.rows, self.rows, multiply)
-            if self.rows > 1 and (self.workload.min_m or self.workload.m % self.rows):
-                with _loop(self.m % self.rows) as row:
-                    self._rows(tile, index, whole * self.rows + row, 1, multiply)
+
+    def multiply_tile(self, tile: PackedTile, index: Expr, first: Expr, count: Expr) -> None:
+        """`count` rows of C from `first`, in the columns of its tile `index`."""
+        whole = count // self.rows
+        multiply = self._from_panel(tile) if self.panel else functools.partial(self._from_words, tile)
+        with _loop(whole) as block:
+            self._rows(tile, index, first + block * self.rows, self.rows, multiply)
+        if self.rows > 1 and (self.workload.min_m or self.workload.m % self.rows):
+            with _loop(count % self.rows) as row:
+                self._rows(tile, index, first + whole * self.rows + row, 1, multiply)
 
     def _shuffled_a(self) -> Any:
         """In float32, with zeros past K."""

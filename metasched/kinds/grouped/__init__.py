@@ -1,0 +1,1 @@
+"""`GroupedMatmul` and `Experts`. Both multiply runs of sorted rows, each run by its own matrix."""

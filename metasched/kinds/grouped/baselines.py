@@ -1,0 +1,36 @@
+"""What the kernels are raced against: a library's matmul for each group that has rows."""
+
+from metasched.kinds.grouped.library import EachGroup, NumpyLibrary, TorchLibrary
+from metasched.records import Role, VendorCall
+from metasched.runtime.executable import Executable
+from metasched.target import Target
+from metasched.workload.routed import Routed
+
+LABEL, SPACE = "Vendor", None
+_PYTORCH = VendorCall("PyTorch", Role.DEFAULT)
+
+
+def default_calls(workload: Routed, target: Target) -> list[VendorCall]:
+    name = "NumPy on decoded weights" if workload.weights else "NumPy"
+    return [VendorCall(name, Role.DEFAULT)] if target.kind == "cpu" else []
+
+
+def pytorch_call(workload: Routed) -> VendorCall | None:
+    return _PYTORCH if not workload.weights and workload.output.dtype == workload.in_type else None
+
+
+def may_serve(workload: Routed) -> bool:
+    """On packed weights the library multiplies a decoded copy, which a user does not have."""
+    return not workload.weights
+
+
+def searched_calls(workload: Routed, target: Target) -> list[VendorCall]:
+    return []
+
+
+def padded(workload: Routed, target: Target) -> None:
+    return None
+
+
+def load(call: VendorCall, workload: Routed, target: Target) -> Executable:
+    return EachGroup(call.name, workload, TorchLibrary() if call == _PYTORCH else NumpyLibrary())

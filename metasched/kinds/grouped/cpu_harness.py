@@ -1,0 +1,167 @@
+"""Checks kernels on many routings, and times them on routings that take turns."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from metasched.integers import ceil_div
+from metasched.kinds.grouped.cases import Stack, cases_of, inputs_of, weights_of
+from metasched.kinds.grouped.reference import reference
+from metasched.kinds.grouped.routings import checked_routings, index_name, timed_routings
+from metasched.measure.cases import POISON, Case, Verdict
+from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded
+from metasched.measure.cpu_timer import CoreHandover, CpuTimer, spacer_for
+from metasched.records import Timing
+from metasched.runtime.artifact import ROWS, TORCH_THREADS
+from metasched.runtime.executable import Executable
+from metasched.target import Target
+from metasched.workload import Operand
+from metasched.workload.routed import Routed
+
+Placed = dict[str, Guarded]
+
+
+def _placed(operand: Operand, case: Case, values: Any = None) -> Guarded:
+    """Integers lie at the least alignment allowed."""
+    guarded = Guarded(operand, operand.dtype.size if case.draws["a"].integers else NUMPY_OFFSET)
+    if values is not None:
+        guarded.array[...] = values
+    return guarded
+
+
+def _placed_weights(workload: Routed, case: Case, stacks: dict[str, Stack]) -> Placed:
+    placed = {name: _placed(workload.operands[name], case) for name in stacks}
+    for name, stack in stacks.items():
+        stack.fill(placed[name].array, workload.group_count, workload.layout)
+    return placed
+
+
+def _addresses(operands: Placed, rows: int) -> dict[str, int]:
+    return {name: each.address for name, each in operands.items()} | {ROWS: rows}
+
+
+class _Fixture:
+    """One call's operands, and the bounds on its result."""
+
+    def __init__(self, workload: Routed, operands: Placed, name: str, expected: Any, error: Any) -> None:
+        self.name, self.operands, self.out = name, operands, operands[workload.output.name]
+        self.addresses, self.expected = _addresses(operands, workload.rows[-1]), expected.astype(np.float32)
+        with np.errstate(over="ignore"):
+            self.low, self.high = ((expected + sign * error).astype(self.out.array.dtype) for sign in (-1, 1))
+
+    def run(self, executable: Executable) -> Verdict:
+        self.out.memory[...] = POISON
+        executable.bind(self.addresses)()
+        return self.judge()
+
+    def judge(self) -> Verdict:
+        result = self.out.array.copy().reshape(self.expected.shape)
+        with np.errstate(all="ignore"):
+            wrong = ~((self.low <= result) & (result <= self.high))
+            distance = np.linalg.norm(result.astype(np.float32) - self.expected)
+            error = float(distance / (np.linalg.norm(self.expected) or 1))
+        if count := int(np.count_nonzero(wrong)):
+            at = tuple(map(int, np.unravel_index(int(np.argmax(wrong)), wrong.shape)))
+            found = f"out{list(at)} is {float(result[at]):.9g}, not {float(self.expected[at]):.9g}"
+            return Verdict(f"{count} wrong element{'s' * (count > 1)} on {self.name}; {found}", error)
+        first = self.out.address - self.out.memory.ctypes.data
+        around = self.out.memory[:first], self.out.memory[first + result.nbytes :]
+        strays = sum(int(np.count_nonzero(each != POISON)) for each in around)
+        return Verdict(f"wrote {strays} bytes outside the output on {self.name}" if strays else None, error)
+
+
+class CpuHarness:
+    screen_seconds, race_seconds = CpuTimer.screen_seconds, CpuTimer.race_seconds
+
+    def __init__(self, workload: Routed, target: Target) -> None:
+        threadpool_limits(target.cores, user_api="blas")
+        self.cases, self._workload, self._target = cases_of(workload), workload, target
+        self._fixtures = {case.name: list(self._fixtures_of(case)) for case in self.cases}
+        self._timed, self._cores = self._fixtures[self.cases[-1].name][0], CoreHandover()
+        self._routings = functools.cache(self._placed_routings)
+        self._scratch = _placed(workload.output, self.cases[-1])
+        self._checked_bits = b""
+
+    def _fixtures_of(self, case: Case) -> Iterator[_Fixture]:
+        """A range is also checked at its least rows and at an odd number inside, on the same weights."""
+        rows, integers = self._workload.rows, case.draws["a"].integers
+        stacks = weights_of(self._workload, case)
+        weights = _placed_weights(self._workload, case, stacks)
+        for count in sorted({rows[0], min((rows[0] + rows[-1]) // 2 | 1, rows[-1]), rows[-1]}, reverse=True):
+            workload = self._workload.at(count)
+            inputs, signature, index = inputs_of(workload, case), workload.operands, index_name(workload)
+            shared = weights | {name: _placed(signature[name], case, each) for name, each in inputs.items()}
+            shared[workload.output.name] = _placed(workload.output, case)
+            timed = [] if integers else [("the timed routing", timed_routings(workload)[0])]
+            for name, routing in timed or checked_routings(workload):
+                yield _Fixture(
+                    workload,
+                    shared | {index: _placed(signature[index], case, routing)},
+                    f"{case.name} inputs with {name}" + f", at {count} rows" * (len(rows) > 1),
+                    *reference(workload, inputs, stacks, routing, integers),
+                )
+
+    def check(self, executable: Executable, case: Case) -> Verdict:
+        verdicts = []
+        for fixture in self._fixtures[case.name]:
+            verdicts.append(fixture.run(executable))
+            if verdicts[-1].fault:
+                return verdicts[-1]
+        if case is self.cases[-1]:
+            self._checked_bits = self._timed.out.array.tobytes()
+        return verdicts[0]
+
+    def check_after_timing(self) -> Verdict:
+        verdict = self._timed.judge()
+        if verdict.fault or self._timed.out.array.tobytes() == self._checked_bits:
+            return verdict
+        return Verdict("the same operands gave other bits than before", verdict.relative_error)
+
+    @functools.cached_property
+    def _copies(self) -> list[Placed]:
+        """Of the weights. A model reads each once in a pass, so it finds none of them in a cache."""
+        operands = self._workload.operands
+        names = [each.operand for each in self._workload.products if not operands[each.operand].written]
+        size = sum(operands[name].span_bytes for name in names)
+        count = min(MOST_COPIES, ceil_div(PAST_CACHES_BYTES, size)) if size else 1
+        return [{}] + [
+            {
+                name: _placed(operands[name], self.cases[-1], self._timed.operands[name].array)
+                for name in names
+            }
+            for _ in range(count - 1)
+        ]
+
+    def _placed_routings(self, rows: int) -> list[Placed]:
+        workload = self._workload.at(rows)
+        operand = workload.operands[index_name(workload)]
+        return [{operand.name: _placed(operand, self.cases[-1], each)} for each in timed_routings(workload)]
+
+    def timer(
+        self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
+    ) -> CpuTimer:
+        rows = m or self._workload.rows[-1]
+        routings, copies = self._routings(rows), [{}] if timing is Timing.BACK_TO_BACK else self._copies
+        turns = zip(itertools.cycle(routings), itertools.cycle(copies))
+        calls, threads = [], TORCH_THREADS if timing is Timing.AMONG_PYTORCH else 0
+        self._timed.out.memory[...] = POISON
+        for routing, weights in itertools.islice(turns, max(len(routings), len(copies))):
+            # Only the first routing has a reference, so the others write elsewhere.
+            out = {} if routing is routings[0] else {self._workload.output.name: self._scratch}
+            calls.append(
+                executable.bind(_addresses(self._timed.operands | routing | weights | out, rows), threads)
+            )
+        method = (
+            f"calls {timing.phrase}, over {len(routings)} routings and {len(copies)} "
+            f"cop{'ies' if len(copies) > 1 else 'y'} of the weights, {self._target.cores} threads"
+        )
+        claim_cores = functools.partial(self._cores.give_to, type(executable))
+        return CpuTimer(calls, sample_seconds, claim_cores, spacer_for(timing, self._target), method)
+
+    def close(self) -> None:
+        self._fixtures.clear()
+        self._routings.cache_clear()

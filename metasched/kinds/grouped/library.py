@@ -1,0 +1,147 @@
+"""A grouped workload as users write it with NumPy or PyTorch: a loop over the groups that have rows."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from metasched.baselines.numpy_matmul import NumpyMath, array_at
+from metasched.kinds.grouped.gating import gated
+from metasched.quantization import PackedWeight
+from metasched.runtime.artifact import ROWS
+from metasched.workload import Experts, Operand
+from metasched.workload.experts import Gate
+from metasched.workload.formats import TILE_ROWS
+from metasched.workload.routed import Product, Routed
+
+Arrays = Mapping[str, Any]
+
+
+class NumpyLibrary(NumpyMath):
+    """Narrow inputs are widened first, because NumPy has BLAS only from float32 up."""
+
+    def view(self, address: int, operand: Operand) -> Any:
+        return array_at(address, operand).reshape(operand.shape)
+
+    def factor(self, array: Any) -> Any:
+        return array.astype(np.float32, copy=False)
+
+    def at_most(self, x: Any, limit: float) -> Any:
+        return np.minimum(x, limit)
+
+    def gated(self, gate: Gate, g: Any, up: Any) -> Any:
+        return gated(gate, self, g, up)
+
+    def zeros(self, *shape: int) -> Any:
+        return np.zeros(shape, np.float32)
+
+    def multiply(self, a: Any, b: Any, out: Any) -> None:
+        np.matmul(self.factor(a), self.factor(b), out=out, casting="unsafe")
+
+
+class TorchLibrary:
+    """In the operands' own dtype, as transformers runs it."""
+
+    def __init__(self) -> None:
+        import torch
+
+        from metasched.baselines.torch_matmul import tensor_at
+
+        self._torch, self.view, self.zeros = torch, tensor_at, torch.zeros
+        self.multiply, self.sigmoid = lambda a, b, out: torch.mm(a, b, out=out), torch.sigmoid
+        gelu = torch.nn.functional.gelu
+        self._activations = {
+            "silu": torch.nn.functional.silu,
+            "gelu": gelu,
+            "gelu_tanh": functools.partial(gelu, approximate="tanh"),
+        }
+
+    def factor(self, tensor: Any) -> Any:
+        return tensor
+
+    def at_most(self, x: Any, limit: float) -> Any:
+        return x.clamp(max=limit)
+
+    def gated(self, gate: Gate, g: Any, up: Any) -> Any:
+        activation = self._activations.get(gate.name)
+        return activation(g) * up if activation else gated(gate, self, g, up)
+
+
+def _runs(ends: Any, rows: int) -> Iterator[tuple[int, slice]]:
+    """Of the groups that have rows."""
+    bounds = np.maximum.accumulate(np.clip(np.concatenate([[0], ends]), 0, rows))
+    return (
+        (group, slice(*bounds[group : group + 2].tolist()))
+        for group in np.flatnonzero(np.diff(bounds)).tolist()
+    )
+
+
+class EachGroup:
+    workspace_bytes = 0
+
+    def __init__(self, name: str, workload: Routed, library: NumpyLibrary | TorchLibrary) -> None:
+        self.name, self._workload, self._library = name, workload, library
+        self._decoded: dict[tuple[int, int], Any] = {}  # by the packed weights' address, and the group
+
+    def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
+        workload = self._workload.with_extents({ROWS: addresses.get(ROWS, 0)})
+        arrays = {name: self._library.view(addresses[name], each) for name, each in workload.operands.items()}
+        compute: Any = self._layer if isinstance(workload, Experts) else self._grouped
+        call = functools.partial(compute, workload, arrays)
+        if workload.weights:
+            call()  # decodes what this routing needs, which is not to be timed
+        return call
+
+    def _matrix(self, workload: Routed, arrays: Arrays, product: Product, group: int) -> Any:
+        """[K,N], however it is stored."""
+        stored, tiles = arrays[product.operand], product.n // TILE_ROWS
+        if not workload.weights:
+            return stored[group].T if workload.layout == "nt" else stored[group]
+        if (key := (stored.ctypes.data, group)) not in self._decoded:
+            words = stored[group * tiles :][:tiles]
+            self._decoded[key] = PackedWeight(workload.weights, (product.n, product.k), words).dequantize().T
+        return self._decoded[key]
+
+    def _grouped(self, workload: Routed, arrays: Arrays) -> None:
+        a, c, done = arrays["a"], arrays["c"], 0
+        for group, rows in _runs(np.asarray(arrays["ends"]), len(a)):
+            if workload.layout == "tn":
+                c[done:group], done = 0, group + 1
+                self._library.multiply(a[rows].T, arrays["b"][rows], c[group])
+            else:
+                done = rows.stop
+                self._library.multiply(
+                    a[rows], self._matrix(workload, arrays, workload.products[0], group), c[rows]
+                )
+        c[done:] = 0
+
+    def _layer(self, workload: Experts, arrays: Arrays) -> None:
+        library, ids, inner, gate = (
+            self._library,
+            np.asarray(arrays["ids"]).ravel(),
+            workload.inner,
+            workload.gate,
+        )
+        slots = np.flatnonzero((ids >= 0) & (ids < workload.experts))
+        slots = slots[np.argsort(ids[slots], kind="stable")]
+        results, shares = (
+            library.zeros(workload.slots, workload.hidden),
+            arrays["routing_weights"].reshape(-1, 1),
+        )
+
+        def projected(a: Any, product: Product, expert: int) -> Any:
+            sums = library.factor(a) @ library.factor(self._matrix(workload, arrays, product, expert))
+            return sums + library.factor(arrays[f"{product.operand}_bias"][expert]) if workload.bias else sums
+
+        for expert, rows in _runs(np.bincount(ids[slots]).cumsum(), len(slots)):
+            own = slots[rows]
+            sums = projected(arrays["x"][own // workload.top_k], workload.products[0], expert)
+            halves = (
+                (sums[:, ::2], sums[:, 1::2]) if workload.interleaved else (sums[:, :inner], sums[:, inner:])
+            )
+            results[own] = projected(library.gated(gate, *halves), workload.products[1], expert) * shares[own]
+        arrays["y"][...] = results.reshape(workload.tokens, workload.top_k, -1).sum(1)
+
+    def close(self) -> None:
+        self._decoded.clear()
