@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 # A table is laid out this many rows at a time, so that a long one prints in flat memory.
 _ROWS_MEASURED = 1000
-_GAP = "  "
+_GAP = 2
+_KEY = "workload"  # the column that says what a row is about
 _LONG = 16  # characters in a cell that is worth saying only once
 
 
@@ -45,38 +46,47 @@ def table_lines(
         titled = True
 
 
-def _total(widths: Sequence[int]) -> int:
-    return sum(widths) + len(_GAP) * (len(widths) - 1)
+def _total(widths: Sequence[int], gap: int = _GAP) -> int:
+    return sum(widths) + gap * (len(widths) - 1)
 
 
 def _fitted(columns: list[_Column], limit: int) -> Iterator[tuple[str, bool]]:
     """What all rows share goes above them. Then text wraps, and at last the columns form several tables."""
-    key = next((each for each in columns if each.cells[0] == "workload"), columns[0])
-    for each in list(columns):
-        values = set(each.cells[1:])
-        if each is not key and len(values) == 1 and (len(value := values.pop()) > _LONG or not value):
-            columns.remove(each)
-            for line in textwrap.wrap(
-                f"{each.cells[0]}: {value}" if value else "", limit, break_on_hyphens=False
-            ):
-                yield line, False
+    shared, columns = _without_shared(columns)
+    for text in shared:
+        yield from ((line, False) for line in textwrap.wrap(text, limit, break_on_hyphens=False))
+    key = next((each for each in columns if each.cells[0] == _KEY), columns[0])
     parts = [list[_Column]()]
     for each in columns:
-        if len(parts[-1]) > 1 and _total([one.least_width(limit) for one in (*parts[-1], each)]) > limit:
+        if len(parts[-1]) > 1 and _total([one.least_width(limit) for one in (*parts[-1], each)], 1) > limit:
             parts.append([key])
         parts[-1].append(each)
     for number, part in enumerate(parts):
-        widths, least = (
-            [max(map(len, each.cells)) for each in part],
-            [each.least_width(limit) for each in part],
-        )
-        while _total(widths) > limit and widths != least:
+        widths = [max(map(len, each.cells)) for each in part]
+        least, gap = [each.least_width(limit) for each in part], _GAP if _total(widths) <= limit else 1
+        while _total(widths, gap) > limit and widths != least:
             widths[max(range(len(part)), key=lambda index: widths[index] - least[index])] -= 1
-            least = list(map(min, least, widths))
-        yield from chain([("", False)] * bool(number), _lines(part, widths))
+        yield from chain([("", False)] * bool(number), _lines(part, widths, gap))
 
 
-def _lines(columns: Sequence[_Column], widths: Sequence[int]) -> Iterator[tuple[str, bool]]:
+def _without_shared(columns: list[_Column]) -> tuple[list[str], list[_Column]]:
+    shared, kept = [], []
+    for each in columns:
+        title, first, *others = each.cells if len(each.cells) > 1 else (*each.cells, "")
+        if title == _KEY and others:
+            # Workloads often differ in their sizes alone.
+            sizes, _, rests = zip(*(cell.partition(" ") for cell in each.cells[1:]), strict=True)
+            if len(set(rests)) == 1 and rests[0]:
+                shared.append(f"every {title}: {rests[0]}")
+                each = each._replace(cells=(title, *sizes))
+        elif title != _KEY and set(others) <= {first} and (len(first) > _LONG or not first):
+            shared += [f"{title}: {first}"] * bool(first)
+            continue
+        kept.append(each)
+    return shared, kept or columns
+
+
+def _lines(columns: Sequence[_Column], widths: Sequence[int], gap: int = _GAP) -> Iterator[tuple[str, bool]]:
     for number, row in enumerate(zip(*(each.cells for each in columns), strict=True)):
         wrapped = (
             [cell] if len(cell) <= width else textwrap.wrap(cell, width, break_on_hyphens=False)
@@ -85,4 +95,4 @@ def _lines(columns: Sequence[_Column], widths: Sequence[int]) -> Iterator[tuple[
         for pieces in zip_longest(*wrapped, fillvalue=""):
             cells = zip(columns, pieces, widths, strict=True)
             padded = (text.rjust(width) if each.numeric else text.ljust(width) for each, text, width in cells)
-            yield _GAP.join(padded).rstrip(), number == 0
+            yield (" " * gap).join(padded).rstrip(), number == 0

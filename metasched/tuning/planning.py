@@ -1,16 +1,18 @@
 """Says what tuning would gain, from the library's measured times and no search."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from metasched.baselines import baselines_of
 from metasched.database import Database
 from metasched.errors import InputError
 from metasched.hardware import device_memory_bytes, usable_cpus
+from metasched.measure.cpu_sharing import BUSY_MACHINE, CpuWatch
 from metasched.measure.preflight import check_toolchain, check_workload
 from metasched.measure.race import hold_heat
 from metasched.measure.runner_client import RunnerClient
@@ -79,10 +81,7 @@ def plan(
 ) -> Iterator[Prospect]:
     """The heaviest first. Those that are left after `seconds` of measuring have only their floor."""
     check_toolchain(target)
-    if target.kind == "cuda":
-        from metasched.measure.gpu_sharing import warn_if_shared
-
-        warn_if_shared(target)
+    _warn_if_shared(target)
     roofline, memory = Roofline.of(target), device_memory_bytes(target)
     records = database.best_records(target=target)
     best, deadline = {record.workload: record for record in records}, math.inf
@@ -107,8 +106,22 @@ def plan(
                 else replace(found, library=library)
             )
             modelled = expected_seconds(workload, roofline, records) if roofline else None
-            missing = max(0, trials - database.count_trials(workload, target))
+            searched = (workload, *workload.special_cases)
+            missing = sum(max(0, trials - database.count_trials(each, target)) for each in searched)
             yield judged(found, target, modelled, best.get(workload), missing)
+
+
+def _warn_if_shared(target: Target) -> None:
+    """A library that is slowed down makes every gain look larger."""
+    if target.kind == "cuda":
+        from metasched.measure.gpu_sharing import warn_if_shared
+
+        warn_if_shared(target)
+        return
+    watch = CpuWatch(target)
+    sleep(0.2)
+    if taken := watch.taken_cores():
+        logging.getLogger("metasched").warning("%s %.1f CPUs, so times may be wrong", BUSY_MACHINE, taken)
 
 
 def _library(workload: Workload, runner: RunnerClient, roofline: Roofline | None) -> Baseline | str:

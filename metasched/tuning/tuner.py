@@ -129,11 +129,10 @@ class Tuner:
         # A time limit may reach only a few of thousands, so a new workload gets its job when its turn comes.
         begun = set(self.database.workloads(self.target)) if math.isfinite(options.seconds) else wanted.keys()
         jobs = {self._job(each, options, progress): count for each, count in wanted.items() if each in begun}
-        new = sorted(
-            (each for each in wanted if each not in begun),
-            key=lambda each: -wanted[each] * rough_work(each, self.target),
+        by_weight = sorted(wanted.items(), key=lambda pair: -pair[1] * rough_work(pair[0], self.target))
+        fresh = (
+            (self._job(each, options, progress), count) for each, count in by_weight if each not in begun
         )
-        fresh = ((self._job(each, options, progress), wanted[each]) for each in new)
         outcomes = share_budget(jobs, options.trials, start + options.seconds, fresh)
         reached = {job.task.workload: outcome for job, outcome in outcomes.items()}
         ended = {workload: reached[workload] for workload in counts if workload in reached}

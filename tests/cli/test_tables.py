@@ -35,3 +35,15 @@ def test_a_pipe_gets_one_line_a_row(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")  # readline exports it, whatever a child writes to
     print_table(HEADER, rows(*[GPU] * 2500), NUMERIC)
     assert [GPU in line for line in capsys.readouterr().out.splitlines()] == [False] + [True] * 2500
+
+
+def test_workloads_that_differ_only_in_size_keep_one_line_each(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    table = [[f"{m}x128256x4096 bf16 nt bias+gelu", "347.1 us", "1.07x"] for m in (1, 2048)]
+    print_table(["workload", "time", "gain"], table, ["time", "gain"])
+    shared, _, *lines = capsys.readouterr().out.splitlines()
+    assert shared == "every workload: bf16 nt bias+gelu"
+    assert [line.split() for line in lines] == [
+        [f"{m}x128256x4096", "347.1", "us", "1.07x"] for m in (1, 2048)
+    ]

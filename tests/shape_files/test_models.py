@@ -151,6 +151,12 @@ def test_a_sparse_multimodal_config_gets_its_classes_defaults(read, caplog):
     assert "left out: vision_config" in caplog.text
 
 
+def test_a_language_model_that_was_saved_with_a_multimodal_config(read):
+    text = MIXTRAL | {"model_type": "llama4_text"}
+    outer = {"model_type": "llama4", "architectures": ["Llama4ForCausalLM"], "text_config": text}
+    assert read(outer) == read(text)
+
+
 def compressed(weights, inputs=None, **others):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {

@@ -27,13 +27,19 @@ def built_model(config: Mapping[str, Any], why: str) -> Model:
 
 def _outcome(config: Mapping[str, Any]) -> Model | str:
     try:
+        from huggingface_hub import constants
+
         from metasched.shape_files.models.meta_device import read_model
     except ImportError as error:
         return f"transformers cannot be used ({error}); {INSTALL}"
+    # Some of transformers' modules look for kernels on the hub as soon as they are imported.
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         return read_model(config)
     except InputError as error:
         return str(error)
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def _outcome_of_a_child(config: Mapping[str, Any]) -> Model | str:

@@ -27,7 +27,7 @@ _TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 def read_model(config: Mapping[str, Any]) -> Model:
     model, found = build(config), Model([])
-    if config.get("model_type") != model.config.model_type:
+    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         found.notes.append(f"the model type {config.get('model_type')!r} is read as {type(model).__name__}")
     text = model.config.get_text_config()
     language = (model.get_decoder(), model.get_output_embeddings()) if text is not model.config else (model,)
@@ -62,7 +62,7 @@ def build(config: Mapping[str, Any]) -> Any:
     named: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
     if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
         named = None
-    if named is None and kind not in transformers.CONFIG_MAPPING:
+    if not (known := kind in transformers.CONFIG_MAPPING) and named is None:
         raise InputError(
             f"transformers {transformers.__version__} does not know the model type {kind!r}, "
             "and a repository's own code is never run"
@@ -70,8 +70,12 @@ def build(config: Mapping[str, Any]) -> Any:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        config_class: Any = named.config_class if named else transformers.CONFIG_MAPPING[kind]
-        settings = config_class.from_dict(_for_building(config) | {"model_type": config_class.model_type})
+        config_class: Any = transformers.CONFIG_MAPPING[kind] if known else named.config_class
+        if named and "text_config" not in named.config_class.sub_configs:  # a language model by itself
+            config = config.get("text_config") or config
+            config_class = named.config_class if "text_config" in config_class.sub_configs else config_class
+        # Left to itself, a class may choose an attention whose kernels it downloads.
+        settings = config_class.from_dict(_for_building(config), attn_implementation="eager")
         mappings = (getattr(transformers, f"MODEL_{head}MAPPING") for head in _HEADS)
         model_class = named or next(each[config_class] for each in mappings if config_class in each)
         with torch.device("meta"):

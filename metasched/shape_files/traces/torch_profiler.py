@@ -42,7 +42,7 @@ def _calls(events: Sequence[Any], reading: Reading) -> Iterator[tuple[str, str]]
     others = Counter[str]()
     operators = [each for each in events if str(each.get("cat")).lower() in ("cpu_op", "operator")]
     for event in sorted(operators, key=lambda each: (float(each["ts"]), -float(each["dur"]))):
-        name, thread = event["name"].removeprefix("aten::"), (event.get("pid"), event.get("tid"))
+        name, thread = event["name"].strip().removeprefix("aten::"), (event.get("pid"), event.get("tid"))
         if float(event["ts"]) < busy_until.get(thread, -1):
             continue
         if name in _PLAIN or name in _ADDING:
@@ -65,6 +65,7 @@ def _named_values(name: str, fields: list[Any], count: int) -> dict[str, Any]:
 
 def _product(name: str, dims: Any, strides: Any, types: Any, scalars: Any) -> dict[str, Any]:
     first = int(name in _ADDING)
+    dims, strides = ([[int(size) for size in each] for each in lists or ()] for lists in (dims, strides))
     a, b = dims[first], dims[first + 1]
     if name.startswith("addmv"):
         b, strides = [*b, 1], strides and [*strides[:2], [*strides[2], 1]]
