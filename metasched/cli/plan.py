@@ -42,6 +42,7 @@ def plan(
     precision: opt.Precision = None,
     weights: opt.Weights = None,
     scaling: opt.Scaling = None,
+    invariant: opt.Invariant = False,
     target: opt.Target = "auto",
     trials: Annotated[int, typer.Option(help="For each workload, in the search to plan.")] = DEFAULT_TRIALS,
     time: Annotated[str, typer.Option(help="Limit for measuring the library, heaviest first.")] = "2m",
@@ -62,6 +63,7 @@ def plan(
         precision=precision,
         weights=weights,
         scaling=scaling,
+        invariant=invariant or None,
     )
     counts, device = count_workloads(rows), resolve_target(target)
 

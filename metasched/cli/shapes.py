@@ -28,6 +28,7 @@ def shapes(
     precision: opt.Precision = None,
     weights: opt.Weights = None,
     scaling: opt.Scaling = None,
+    invariant: opt.Invariant = False,
     json: opt.Json = False,
 ) -> None:
     """Show the workloads of a file or a model, with duplicates merged. Options fill in what it omits."""
@@ -45,6 +46,7 @@ def shapes(
         precision=precision,
         weights=weights,
         scaling=scaling,
+        invariant=invariant or None,
     )
     counts = count_workloads(rows)
     assumed: dict[Matmul, dict[str, None]] = {workload: {} for workload in counts}
