@@ -96,11 +96,7 @@ def library_call(workload):
 def comparable(workload):
     """Whether PyTorch has one call for it."""
     plain = workload.in_type.is_float and workload.dtype == workload.out_dtype and not workload.precision
-    return (
-        plain
-        and workload.epilogue in ((), ("bias",), ("bias", "relu"))
-        and not getattr(workload, "invariant", False)
-    )
+    return plain and workload.epilogue in ((), ("bias",), ("bias", "relu")) and not workload.invariant
 
 
 def stored(records, device, db):

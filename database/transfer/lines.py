@@ -14,8 +14,8 @@ from metasched.integers import whole_number
 from metasched.records import Role, Status, digest
 
 FORMAT = 1
-# Fields of a race's entries that release 0.1 does not know. They are left out where they are empty, and have a
-# checksum of their own, so that it still reads these lines.
+# Fields of a race's entries that release 0.1 does not know. They are left out where they are empty, and
+# have a checksum of their own, so that it still reads these lines.
 ADDED_FIELDS = ("back_to_back_seconds", "seconds_by_m")
 _LARGEST_INTEGER = 2**31 - 1
 

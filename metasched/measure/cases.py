@@ -17,6 +17,7 @@ class Draw:
     integers: bool
     signed: bool
     density: float = 1.0
+    mirror: int = 0  # unless 0, the second half of K repeats the first, times this
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,11 @@ def pytorch_call(workload: Matmul) -> VendorCall | None:
 
 
 def may_serve(workload: Matmul) -> bool:
-    """On packed weights the library multiplies a decoded copy, which a user does not have."""
-    return not workload.weights
+    """On packed weights the library multiplies a decoded copy, which a user does not have.
+
+    Nor does it promise any order of summation.
+    """
+    return not workload.weights and not workload.invariant
 
 
 def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:

@@ -5,7 +5,7 @@ using Exact = Either<is_integer<Computed>, Computed, double>;  // the reference'
 #define GRID_STRIDE(index, count) \
   for (int64 index = int64(blockIdx.x) * blockDim.x + threadIdx.x; index < (count); index += int64(gridDim.x) * blockDim.x)
 
-struct Draw { double limit, density; int integers, is_signed; };
+struct Draw { double limit, density; int integers, is_signed, mirror; };
 
 // SplitMix64's finaliser.
 __device__ uint64 scramble(uint64 x) {
@@ -19,11 +19,14 @@ __device__ double unit(uint64 bits) { return (bits >> 11) * 0x1p-53; }
 // A value depends on its address alone, so that matrices which share memory agree.
 template <class T> __device__ void fill(View view, Draw draw, uint64 seed) {
   GRID_STRIDE(index, view.count()) {
-    const int64 offset = view.offset(index);
-    const uint64 first = scramble((offset + 1) * 0x9E3779B97F4A7C15ull + scramble(seed)), second = scramble(first);
+    const int64 offset = view.offset(index), half = view.columns / 2;
+    // With a mirror the columns run along K: 0 in its first half, 1 in the second, 2 for an odd one out.
+    const int64 side = !draw.mirror ? 0 : half ? index % view.columns / half : 2;
+    const uint64 first = scramble((view.offset(index - (side == 1) * half) + 1) * 0x9E3779B97F4A7C15ull + scramble(seed)), second = scramble(first);
     double value = draw.integers ? floor(unit(first) * draw.limit) + 1 : unit(first) * draw.limit;
     if (draw.is_signed && second & 1) value = -value;
     if (!draw.is_signed && !draw.integers) value = (value + draw.limit) / 2;
+    if (side) value *= side == 1 ? draw.mirror : 0;
     ((T*)view.data)[offset] = narrow<T>(unit(second) < draw.density ? value : 0.0);
   }
 }
@@ -82,6 +85,11 @@ extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, View
       expected[(batch * m + i) * n + j] = Computed(epilogue(Exact(sum), operand));
     }
   }
+}
+
+// Makes what a kernel wrote the expected result.
+extern "C" __global__ void adopt(View c, Computed* expected) {
+  GRID_STRIDE(index, c.count()) expected[index] = widen<Computed>(((Output*)c.data)[c.offset(index)]);
 }
 
 struct Findings {

@@ -1,12 +1,14 @@
 """Checks and times kernels on the CPU."""
 
 import functools
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from metasched.integers import ceil_div
+from metasched.kinds.matmul.anchor import Anchor, cancelling_case, needs_anchor, not_invariant, require_right
 from metasched.kinds.matmul.cases import (
     exact_case,
     first_fault,
@@ -27,6 +29,12 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 
+def _mirror(along_k: Any, sign: int) -> None:
+    half = along_k.shape[-1] // 2
+    along_k[..., half : 2 * half] = along_k[..., :half].astype(np.float64) * sign
+    along_k[..., 2 * half :] = 0
+
+
 class _Fixture:
     """One case's operands, and the bounds on its result."""
 
@@ -44,6 +52,8 @@ class _Fixture:
                 values[name] = weights.values[None]
             elif name != "c" or workload.accumulate:
                 guarded.array[...] = draw_values(random, case.draws[name], guarded.array.shape)
+                if mirror := case.draws[name].mirror:
+                    _mirror(guarded.array.swapaxes(1, 2 - workload.k_contiguous(name)), mirror)
         self.c = self.operands["c"]
         self.initial = self.c.memory.copy() if workload.accumulate else POISON
         self.addresses = {name: guarded.address for name, guarded in self.operands.items()} | {
@@ -55,6 +65,12 @@ class _Fixture:
             self.low, self.high = ((self.expected + sign * margin).astype(out.numpy) for sign in (-1, 1))
         if not out.is_float:
             self.expected = self.low
+
+    def expect_result_of(self, executable: Executable) -> None:
+        self.reset()
+        executable.bind(self.addresses)()
+        self.low = self.high = self.c.array.copy()
+        self.expected = self.low.astype(np.float64)
 
     def reset(self) -> None:
         self.c.memory[...] = self.initial
@@ -80,21 +96,29 @@ class CpuHarness:
 
     def __init__(self, workload: Matmul, target: Target) -> None:
         threadpool_limits(target.cores, user_api="blas")
-        self.cases = exact_case(workload), random_case(workload, tensor_cores=False)
+        exact, random = exact_case(workload), random_case(workload, tensor_cores=False)
+        self._anchored = [cancelling_case(workload, random)] if needs_anchor(workload) else []
+        self.cases = exact, *self._anchored, random
         self._target = target
         self._fixtures = {
             case.name: _Fixture(workload, case, least_aligned=case is self.cases[0]) for case in self.cases
         }
-        self._timed = self._fixtures[self.cases[1].name]
-        self._shorter = {each.m: CpuHarness(each, target) for each in shorter_workloads(workload)}
         self._cores = CoreHandover()
+        self._timed = self._fixtures[self.cases[-1].name]
+        self._shorter: dict[int, CpuHarness] = {}
+        for case in self._anchored:
+            with closing(Anchor(workload, target)) as anchor:
+                require_right(self.check(anchor, random))
+                self._fixtures[case.name].expect_result_of(anchor)
+        self._shorter |= {each.m: CpuHarness(each, target) for each in shorter_workloads(workload)}
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         fixture = self._fixtures[case.name]
         fixture.reset()
         executable.bind(fixture.addresses)()
+        verdict = not_invariant(fixture.judge()) if case in self._anchored else fixture.judge()
         return first_fault(
-            fixture.judge(), ((m, harness.check(executable, case)) for m, harness in self._shorter.items())
+            verdict, ((m, harness.check(executable, case)) for m, harness in self._shorter.items())
         )
 
     def check_after_timing(self) -> Verdict:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from contextlib import closing
 from ctypes import c_double, c_int, c_int64, c_uint64, c_void_p
 from typing import Any
 
@@ -9,6 +10,7 @@ from cuda.bindings import driver
 
 from metasched.baselines.cuda_c import View, support_cubin, view_array
 from metasched.integers import ceil_div, round_up
+from metasched.kinds.matmul.anchor import Anchor, cancelling_case, needs_anchor, not_invariant, require_right
 from metasched.kinds.matmul.cases import (
     exact_case,
     first_fault,
@@ -34,7 +36,11 @@ _MAX_ROTATION = 128
 
 
 class _Draw(ctypes.Structure):
-    _fields_ = (("limit", c_double), ("density", c_double), ("integers", c_int), ("signed", c_int))
+    _fields_ = (
+        ("limit", c_double),
+        ("density", c_double),
+        *((name, c_int) for name in ("integers", "signed", "mirror")),
+    )
 
 
 class _Findings(ctypes.Structure):
@@ -54,7 +60,9 @@ class GpuHarness:
     def __init__(self, workload: Matmul, target: Target) -> None:
         call(driver.cuCtxSetCurrent, primary_context(target.index))
         self._workload, self._target = workload, target
-        self.cases = exact_case(workload), random_case(workload, tensor_cores=True)
+        exact, random = exact_case(workload), random_case(workload, tensor_cores=True)
+        self._anchored = [cancelling_case(workload, random)] if needs_anchor(workload) else []
+        self.cases = exact, *self._anchored, random
         self._memory = DeviceMemory()
         self._workspace = self._workspace_bytes = 0
         self._stream = int(call(driver.cuStreamCreate, 0))
@@ -71,10 +79,13 @@ class GpuHarness:
             case.name: self._draw(case, GPU_ALIGNMENT * (case is self.cases[0])) for case in self.cases
         }
         self._expected = {case.name: self._reference(case) for case in self.cases}
-        self._rotation = self._rotate(self._addresses[self.cases[1].name])
+        self._rotation = self._rotate(self._addresses[self.cases[-1].name])
         self._clock = GpuClock(target, self._stream, self._flush_l2)
         call(driver.cuStreamSynchronize, self._stream)
-        self._shorter = {each.m: GpuHarness(each, target) for each in shorter_workloads(workload)}
+        self._shorter: dict[int, GpuHarness] = {}
+        for case in self._anchored:
+            self._expect_anchor(case)
+        self._shorter |= {each.m: GpuHarness(each, target) for each in shorter_workloads(workload)}
 
     def _poisoned(self, byte_count: int) -> int:
         address = self._memory.allocate(byte_count)
@@ -93,8 +104,11 @@ class GpuHarness:
         scale = operand.role is OperandRole.SCALE
         kernel = "fill_input" if name in ("a", "b") else "fill_scale" if scale else "fill_output"
         seed = c_uint64(case.seed * 1000 + list(case.draws).index(name))
-        values = _Draw(draw.limit, draw.density, draw.integers, draw.signed)
-        self._launch(kernel, math.prod(operand.extents), View.of(operand, address), values, seed)
+        values = _Draw(draw.limit, draw.density, draw.integers, draw.signed, draw.mirror)
+        view = View.of(
+            operand, address, transposed=bool(draw.mirror) and not self._workload.k_contiguous(name)
+        )
+        self._launch(kernel, math.prod(operand.extents), view, values, seed)
 
     def _upload(self, array: Any, address: int) -> None:
         call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
@@ -134,6 +148,15 @@ class GpuHarness:
             call(driver.cuStreamSynchronize, self._stream)
         return expected
 
+    def _expect_anchor(self, case: Case) -> None:
+        c = self._workload.operands["c"]
+        with closing(Anchor(self._workload, self._target)) as anchor:
+            require_right(self.check(anchor, self.cases[-1]))
+            self._run(anchor, case)
+            view = View.of(c, self._addresses[case.name]["c"])
+            self._launch("adopt", math.prod(c.extents), view, c_void_p(self._expected[case.name]))
+            call(driver.cuStreamSynchronize, self._stream)
+
     def _rotate(self, first: dict[str, int]) -> list[dict[str, int]]:
         """Copies of the operands, so that a timed launch finds nothing of the last one's in L2."""
         workload = self._workload
@@ -157,18 +180,22 @@ class GpuHarness:
             self._workspace = self._memory.allocate(self._workspace_bytes)
         return {WORKSPACE: self._workspace, ROWS: self._workload.m}
 
-    def check(self, executable: Executable, case: Case) -> Verdict:
+    def _run(self, executable: Executable, case: Case) -> None:
         workspace = self._workspace_for(executable)
         if executable.workspace_bytes:  # or a kernel could pass on what an earlier one left there
             call(driver.cuMemsetD8Async, self._workspace, POISON, executable.workspace_bytes, self._stream)
         self._reset_output(case)
         executable.bind(self._addresses[case.name] | workspace, self._stream)()
+
+    def check(self, executable: Executable, case: Case) -> Verdict:
+        self._run(executable, case)
+        verdict = not_invariant(self._judge(case)) if case in self._anchored else self._judge(case)
         return first_fault(
-            self._judge(case), ((m, harness.check(executable, case)) for m, harness in self._shorter.items())
+            verdict, ((m, harness.check(executable, case)) for m, harness in self._shorter.items())
         )
 
     def check_after_timing(self) -> Verdict:
-        return self._judge(self.cases[1])
+        return self._judge(self.cases[-1])
 
     def _judge(self, case: Case) -> Verdict:
         c, findings, found = self._workload.operands["c"], c_void_p(self._findings), _Findings()
@@ -190,7 +217,7 @@ class GpuHarness:
         self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
     ) -> GpuTimer:
         workspace = self._workspace_for(executable) | {ROWS: m or self._workload.m}
-        self._reset_output(self.cases[1])
+        self._reset_output(self.cases[-1])
         launches = [executable.bind(addresses | workspace, self._stream) for addresses in self._rotation]
         return GpuTimer(self._clock, launches, sample_seconds, timing)
 
