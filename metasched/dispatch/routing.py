@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from metasched.dispatch.fallback import deliver, numpy_product
+from metasched.dispatch.invariant import invariant_product
 from metasched.dispatch.operands import as_array, is_tensor
 from metasched.dispatch.product import checked_product, known_route
 from metasched.runtime.arrays import OperandError
@@ -24,16 +25,28 @@ def matmul(
     accumulate: bool = False,
     db: Db = None,
     autotune: bool = False,
+    invariant: bool = False,
 ) -> Any:
     """`numpy.matmul` for NumPy arrays, and `torch.matmul` for tensors, of one dtype and device.
 
     int8 gives int32, and fp8 gives bfloat16. `bias` is added to every row, and `accumulate` adds the result
     to `out`. A workload that `db` does not hold is tuned with `autotune`; otherwise it goes to the array's
     own library, with one warning that names the command to tune it.
+
+    With `invariant`, a row's bits depend neither on M nor on the other rows. No library promises that, so
+    an untuned workload raises `NotTunedError`.
     """
     if accumulate and out is None:
         raise OperandError("accumulate adds to out=; pass that")
-    if (torch := sys.modules.get("torch")) is not None:
+    torch = sys.modules.get("torch")
+    if invariant:
+        product = (
+            torch.compiler.disable(invariant_product)
+            if torch and torch.compiler.is_dynamo_compiling()
+            else invariant_product
+        )
+        return product(a, b, bias, out, accumulate, db, autotune)
+    if torch is not None:
         if torch.compiler.is_dynamo_compiling():
             from metasched.dispatch.torch_routing import compiled_matmul
 

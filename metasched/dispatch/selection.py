@@ -208,11 +208,11 @@ def _warn_of_miss(
         _warn_once((source.name, device), reason)
         return
     db = source.name if name_source and not source.read_only else None
-    remedy = f"run: {_tune_command(workload, device, db, baseline)}" + ", and bundle again" * source.read_only
+    remedy = f"run: {tune_command(workload, device, db, baseline)}" + ", and bundle again" * source.read_only
     _warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
 
 
-def _tune_command(workload: Matmul, device: str, db: str | None, baseline: str | None) -> str:
+def tune_command(workload: Matmul, device: str, db: str | None, baseline: str | None) -> str:
     words = ["metasched", "tune", f"{workload.m}x{workload.n}x{workload.k}"]
     for name, value in workload.describe(defaults=False).items():
         if name not in ("kind", "m", "n", "k"):

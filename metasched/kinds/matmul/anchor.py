@@ -1,7 +1,7 @@
 """The proof of batch invariance: every kernel must give the very bits of one fixed kernel, the anchor.
 
-The anchor depends on everything but M, and takes 16 rows at a time. So kernels that match it match each other,
-whatever M they were tuned for, wherever a row lies and whichever rows lie beside it.
+The anchor depends on everything but M, and takes 16 rows at a time. So kernels that match it match each
+other, whatever M they were tuned for, wherever a row lies and whichever rows lie beside it.
 """
 
 from collections.abc import Callable, Mapping

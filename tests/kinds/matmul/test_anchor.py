@@ -49,3 +49,17 @@ def test_a_row_has_the_same_bits_in_every_bucket(here, layout, db):
     assert kernel.record is not None
     for rows in (slice(69, 70), slice(3, 10), slice(20, 61))[whole.min_m - 1 :]:
         np.testing.assert_array_equal(kernel(x[rows], weight, bias=bias), full[rows])
+
+    if layout == "nt":
+        import torch
+
+        a, w, shift = (
+            torch.tensor(each.astype(np.float32), device=here.kind).bfloat16() for each in (x, weight, bias)
+        )
+        for rows in (slice(69, 70), slice(20, 61)):
+            result = metasched.matmul(a[rows], w.T, bias=shift, db=db, invariant=True)
+            np.testing.assert_array_equal(result.float().cpu(), full[rows].astype(np.float32))
+        with pytest.raises(metasched.NotTunedError, match="--invariant"):
+            metasched.matmul(a.repeat(2, 1), w.T, bias=shift, db=db, invariant=True)
+        with pytest.raises(metasched.InputError, match="no gradient"):
+            metasched.matmul(a.requires_grad_(), w.T, bias=shift, db=db, invariant=True)
