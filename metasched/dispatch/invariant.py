@@ -1,4 +1,4 @@
-"""`metasched.matmul(invariant=True)`. No library can stand in here, so whatever no kernel takes is refused."""
+"""`metasched.matmul(invariant=True)`. No library can stand in, so what no kernel takes is refused."""
 
 import sys
 from dataclasses import replace

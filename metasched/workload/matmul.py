@@ -133,6 +133,8 @@ class Matmul(Workload):
         self._set("min_m", None if least == self.m else least)
         if self.min_m and (self.batch > 1 or self.transposed("a")):
             raise InputError("a range of M needs batch 1 and layout nn or nt, where no stride depends on M")
+        if self.invariant and (self.batch > 1 or self.transposed("a")):
+            raise InputError("invariant is for rows times one matrix; it needs batch 1 and layout nn or nt")
 
     def at(self, m: int) -> Self:
         """The same product with this one M."""
