@@ -9,7 +9,7 @@ from metasched.cli import options as opt
 from metasched.cli.output import note, print_json, print_table
 from metasched.cli.workloads import rows_from
 from metasched.shape_files import count_workloads
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 
 def shapes(
@@ -49,7 +49,7 @@ def shapes(
         invariant=invariant or None,
     )
     counts = count_workloads(rows)
-    assumed: dict[Matmul, dict[str, None]] = {workload: {} for workload in counts}
+    assumed: dict[Workload, dict[str, None]] = {workload: {} for workload in counts}
     for row in rows:
         assumed[row.workload] |= dict.fromkeys(row.defaults)
     if json:
