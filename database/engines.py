@@ -104,6 +104,15 @@ def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
     return postgresql.insert(table).on_conflict_do_nothing()
 
 
+def inserted_id(connection: sa.Connection, insert: sa.Insert) -> int | None:
+    """Runs it. None if the row was skipped. SQLite has RETURNING only from 3.35, and RHEL 9 ships 3.34."""
+    if connection.dialect.name == "sqlite":
+        result = connection.execute(insert)
+        return result.lastrowid if result.rowcount else None
+    row_id: int | None = connection.scalar(insert.returning(insert.table.c.id))
+    return row_id
+
+
 def storable(text: str) -> str:
     """PostgreSQL refuses NUL, and both refuse the surrogates that stand for undecodable bytes."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

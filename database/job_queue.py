@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from metasched.database.engines import storable
+from metasched.database.engines import inserted_id, storable
 from metasched.database.job_records import Device, DeviceStatus, JobRecord, Lease, State
 from metasched.database.queries import in_utc
 from metasched.database.schema import devices, jobs
@@ -73,7 +73,8 @@ class JobQueue:
                 elapsed=0.0,
                 created_at=datetime.now(UTC),
             )
-            return _job(connection.execute(insert.returning(jobs)).one()), False
+            new = jobs.select().where(jobs.c.id == inserted_id(connection, insert))
+            return _job(connection.execute(new).one()), False
 
     def get(self, job_id: int) -> JobRecord | None:
         with self._connections.reading() as connection:

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from metasched.database.engines import insert_new, storable
+from metasched.database.engines import insert_new, inserted_id, storable
 from metasched.database.schema import library_searches, races, targets, trials, workloads
 from metasched.errors import InputError
 from metasched.hardware import resolve_target
@@ -51,9 +51,7 @@ def target_key(target: Target) -> str:
 
 def insert_unless_present(connection: sa.Connection, table: sa.Table, **values: Any) -> int | None:
     """The new row's id, or None if a unique constraint says that another writer was first."""
-    insert = insert_new(connection, table).values(**values)
-    row_id: int | None = connection.scalar(insert.returning(table.c.id))
-    return row_id
+    return inserted_id(connection, insert_new(connection, table).values(**values))
 
 
 def _row_id(connection: sa.Connection, table: sa.Table, key: str, values: Mapping[str, Any]) -> int:

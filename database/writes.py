@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from metasched.database.engines import storable, take_turn
+from metasched.database.engines import inserted_id, storable, take_turn
 from metasched.database.queries import UNVERIFIED, big, in_utc, record_of
 from metasched.database.schema import library_searches, race_entries, races, trials
 from metasched.database.tasks import StoredTask, insert_unless_present, store_task
@@ -95,8 +95,7 @@ def has_race(connection: sa.Connection, task: StoredTask, moment: datetime) -> b
 def insert_race(connection: sa.Connection, task: StoredTask, race: Race, moment: datetime) -> None:
     """The caller has taken its turn, and has not found the race."""
     row = {"trials": race.trials, "method": storable(race.method), "versions": dict(race.versions)}
-    insert = races.insert().returning(races.c.id)
-    race_id = connection.scalar(insert, task.ids | row | {"created_at": moment})
+    race_id = inserted_id(connection, races.insert().values(task.ids | row | {"created_at": moment}))
     entries = [
         {
             "race_id": race_id,
