@@ -127,7 +127,7 @@ def _layer(model: Any, name: str, module: Any, weights: Mapping[str, Any]) -> La
         return Linear(name, module.weight.shape[1], module.weight.shape[0], True, "nn")
     key = "weight" if "weight" in weights else next(iter(weights))
     is_linear = "Linear" in type(module).__name__ or isinstance(module, torch.nn.Linear)
-    if weights[key].ndim != 2 or not (is_linear or routes or _multiplies_by(type(module), key)):
+    if weights[key].ndim != 2 or not (is_linear or routes or _multiplies_by(module.__class__, key)):
         return None
     (n, k), blocks = weights[key].shape, getattr(module, "n_groups", 1)
     layer = Linear(name, n // blocks, k, getattr(module, "bias", None) is not None, batch=blocks)
