@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError
 
 from metasched.errors import NotADatabaseError
+from metasched.paths import is_server
 
 IN_MEMORY = (None, "", ":memory:")
 _SECRET_PARAMETERS = ("password", "sslpassword")
@@ -20,6 +21,10 @@ _MISPLACED_AT = re.compile(r"@.*@|\?.*=.*@", re.DOTALL)
 def database_url(location: str | os.PathLike[str]) -> sa.URL:
     """No error quotes the location, because it may hold a password."""
     text = os.fspath(location)
+    if is_server(text):
+        raise NotADatabaseError(
+            "a server's URL serves only to call or bundle kernels; name a database, or use `tune --server`"
+        )
     if "\0" not in text and "://" not in text and not _MISTYPED_URL.search(text):
         path = text if text == ":memory:" else os.path.abspath(os.path.expanduser(text))
         return sa.URL.create("sqlite", database=path)

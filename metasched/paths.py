@@ -24,6 +24,10 @@ def cache_folder() -> Path:
     return Path(_user_path("METASCHED_CACHE", "XDG_CACHE_HOME", ".cache", ""))
 
 
+def is_server(location: object) -> bool:
+    return isinstance(location, str) and location.strip().lower().startswith(("http://", "https://"))
+
+
 def is_bundle(location: str | os.PathLike[str], by_name: bool = True) -> bool:
     """By its first bytes. `by_name` also takes a missing or damaged file for one, if it is named as one."""
     path = os.path.expanduser(location)

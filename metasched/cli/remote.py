@@ -11,7 +11,8 @@ from metasched.cli.output import note, print_json
 from metasched.cli.progress import show_progress
 from metasched.errors import TuningError
 from metasched.records import Baseline, Record, Status
-from metasched.service.client import Client, Json
+from metasched.remote.connection import Json
+from metasched.service.client import Client
 from metasched.target import Target
 from metasched.tuning.results import ManyResults, Progress, TuneResult
 from metasched.workload import Matmul, Workload

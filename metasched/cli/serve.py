@@ -10,7 +10,8 @@ from metasched.cli import options as opt
 from metasched.durations import parse_seconds
 from metasched.errors import MetaschedError
 from metasched.paths import default_database
-from metasched.service.settings import DEFAULT_PORT, TOKEN_VARIABLE, Limits, Settings
+from metasched.remote.access import TOKEN_VARIABLE
+from metasched.service.settings import DEFAULT_PORT, Limits, Settings
 
 
 def _limit(help_text: str) -> Any:
@@ -50,6 +51,10 @@ def serve(
     max_trials: Annotated[int, _limit("For one workload.")] = Limits.trials,
     max_queue: Annotated[int, _limit("Jobs that may wait.")] = Limits.queue,
     max_body: Annotated[int, _limit("Bytes in a request.")] = Limits.body_bytes,
+    max_connections: Annotated[int, _limit("Open at once.")] = Settings.connections,
+    request_timeout: Annotated[
+        str, _limit("For a client to send a whole request.")
+    ] = f"{Settings.request_seconds}s",
 ) -> None:
     """Take tuning jobs over HTTP, answer queries, and show the report."""
     settings = Settings(
@@ -59,6 +64,8 @@ def serve(
         allowed_hosts=tuple(allow_host or ()),
         lease_seconds=parse_seconds("--lease", lease) or 0,
         limits=Limits(max_body, max_workloads, max_trials, max_queue),
+        connections=max_connections,
+        request_seconds=parse_seconds("--request-timeout", request_timeout) or 0,
     )
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise MetaschedError("the server needs the service extra; in a clone, pip install '.[service]'")

@@ -13,6 +13,7 @@ from typing import Any
 
 from metasched.errors import summary
 from metasched.hardware import resolve_target
+from metasched.paths import is_server
 from metasched.records import Role
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import KernelSource, Tuned, announce_change, change_listeners
@@ -207,7 +208,7 @@ def _warn_of_miss(
     if reason := source.why_not(_target(device)):
         _warn_once((source.name, device), reason)
         return
-    db = source.name if name_source and not source.read_only else None
+    db = source.name if (name_source or is_server(source.name)) and not source.read_only else None
     remedy = f"run: {tune_command(workload, device, db, baseline)}" + ", and bundle again" * source.read_only
     _warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
 
@@ -218,6 +219,10 @@ def tune_command(workload: Matmul, device: str, db: str | None, baseline: str | 
         if name not in ("kind", "m", "n", "k"):
             words.append(f"--{name.replace('_', '-')}")
             words += [] if value is True else ["+".join(value) if name == "epilogue" else str(value)]
-    for option, given in {"--target": device, "--baseline": baseline, "--db": db}.items():
+    for option, given in {
+        "--target": device,
+        "--baseline": baseline,
+        "--server" if is_server(db) else "--db": db,
+    }.items():
         words += [option, given] if given else []
     return shlex.join(words)

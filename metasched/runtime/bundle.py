@@ -38,7 +38,7 @@ def write_bundle(file: IO[bytes], entries: Sequence[Tuned], artifacts: Mapping[s
     content = {
         "format": FORMAT,
         "metasched": VERSION,
-        "entries": [_describe(each) for each in entries],
+        "entries": [describe_tuned(each) for each in entries],
         "kernels": {key: hashlib.sha256(data).hexdigest() for key, data in packed.items()},
     }
     manifest = content | {"checksum": digest(content)}
@@ -100,7 +100,7 @@ class Bundle:
     def find(self, device: Target, workload: Workload | None = None, **filters: Any) -> list[Tuned]:
         wanted = workload.describe(defaults=False) if workload else None
         found = [
-            _tuned(each)
+            tuned_from_description(each)
             for each in self._entries
             if wanted in (None, each["workload"]) and filters.items() <= each["workload"].items()
         ]
@@ -126,7 +126,7 @@ _PLAIN_FIELDS = ("id", "space", "decisions", "seconds", "method", "strategy", "v
 _RECORD_FIELDS = (*_PLAIN_FIELDS, "baseline", "created_at")
 
 
-def _describe(tuned: Tuned) -> Json:
+def describe_tuned(tuned: Tuned) -> Json:
     records = [each.to_json() for each in (tuned.best, *tuned.others.values())]
     described = {
         "workload": tuned.best.workload.describe(defaults=False),
@@ -140,7 +140,7 @@ def _describe(tuned: Tuned) -> Json:
     return as_it_is_read
 
 
-def _tuned(entry: Json) -> Tuned:
+def tuned_from_description(entry: Json) -> Tuned:
     workload, target = workload_from_description(entry["workload"]), Target.from_description(entry["target"])
     best, *others = (
         Record(

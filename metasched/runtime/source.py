@@ -31,7 +31,7 @@ class Tuned:
 
 
 class KernelSource(Protocol):
-    """A bundle or a database."""
+    """A bundle, a database or a server."""
 
     name: str  # for messages
     read_only: bool
@@ -46,7 +46,7 @@ class KernelSource(Protocol):
         """If it is known that nothing here can run on the device, a sentence that says so."""
 
     def tune(self, workload: Workload, device: Target, baseline: str | None) -> None:
-        """Searches with the default settings, and stores the result."""
+        """Searches with the default settings, and stores the result. A server only queues the search."""
 
 
 def runs_on(tuned_for: Target, device: Target) -> bool:

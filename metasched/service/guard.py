@@ -13,7 +13,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from metasched.service.settings import TOKEN_VARIABLE, Settings, is_loopback
+from metasched.remote.access import TOKEN_VARIABLE, is_loopback
+from metasched.service.settings import Settings
 
 _OPEN_PATHS = ("/health",)  # load balancers have no token
 _PAGE_PATHS = ("/", "/report")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from metasched.errors import DatabaseError, MetaschedError, summary
+from metasched.errors import DatabaseError, InputError, MetaschedError, summary
 from metasched.target import Target
 from metasched.tuning.options import LEAST_SECONDS
 from metasched.workload import Matmul, Workload
@@ -120,7 +120,15 @@ class JobProcess:
             except MetaschedError as error:  # the device has gone since it was offered
                 return Outcome(error=summary(error), retry=True)
             with tuner:
-                tuned = tuner.tune_many(counts, progress=self._report, **settings)
+                too_large = {}
+                for workload in counts:
+                    try:
+                        tuner.check(workload)
+                    except InputError as error:  # it must not cost the others their results
+                        too_large[workload] = str(error)
+                fitting = {workload: count for workload, count in counts.items() if workload not in too_large}
+                tuned = tuner.tune_many(fitting, progress=self._report, **settings)
+        tuned = replace(tuned, counts=counts, failures={**too_large, **tuned.failures})
         return Outcome(tuned.to_json(), "\n".join(tuned.failures.values()) or None)
 
     def _open(self, location: str) -> "Database":

@@ -1,5 +1,6 @@
 """`metasched serve`: the routes, and beside them the dispatcher of jobs."""
 
+import asyncio
 import logging
 import socket
 
@@ -9,6 +10,7 @@ from metasched.database import Database
 from metasched.database.job_queue import JobQueue
 from metasched.errors import InputError
 from metasched.service.app import create_app
+from metasched.service.connections import Connections
 from metasched.service.device_slots import DeviceSlots
 from metasched.service.dispatcher import Dispatcher
 from metasched.service.metrics import Metrics
@@ -16,15 +18,29 @@ from metasched.service.settings import Settings
 from metasched.service.watch import JobWatch
 
 _SHUTDOWN_SECONDS = 5
+_BACKLOG = 2048  # connections that the kernel holds until we accept them
 log = logging.getLogger("metasched.service")
 
 
 class _Server(uvicorn.Server):
-    watch: JobWatch
+    """It is given no socket to listen on, because uvicorn would accept connections without bound."""
+
+    def __init__(
+        self, config: uvicorn.Config, listener: socket.socket, settings: Settings, watch: JobWatch
+    ) -> None:
+        super().__init__(config)
+        self._listener, self._watch = listener, watch
+        self._connections = Connections(config, self.server_state, settings)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._accepting = asyncio.create_task(self._connections.serve(self._listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.watch.close()  # or it would wait for every follower's time to run out
-        await super().shutdown(sockets)
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._watch.close()  # or it would wait for every follower's time to run out
+        await super().shutdown([self._listener])
 
 
 def serve(location: str, slots: DeviceSlots, settings: Settings) -> None:
@@ -46,13 +62,12 @@ def serve(location: str, slots: DeviceSlots, settings: Settings) -> None:
             server_header=False,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        server = _Server(config)
-        server.watch = watch
+        server = _Server(config, listener, settings, watch)
         dispatcher.start()
         try:
             host, port = listener.getsockname()[:2]
             log.info("serving %s on http://%s:%d", database.name, f"[{host}]" if ":" in host else host, port)
-            server.run([listener])
+            server.run()
         finally:
             dispatcher.stop()
 
@@ -62,7 +77,7 @@ def _listen(host: str, port: int) -> socket.socket:
     address = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
     try:
         listener = socket.create_server(
-            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=_BACKLOG
         )
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)

@@ -1,14 +1,13 @@
 """How a server is set up, checked before it listens."""
 
-import ipaddress
 import re
 from dataclasses import dataclass, field
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
+from metasched.remote.access import TOKEN_VARIABLE, checked_token, ip_address, is_loopback
 
 DEFAULT_PORT = 8642
-TOKEN_VARIABLE = "METASCHED_TOKEN"
 PAGE_LIMIT = 1000
 _SHORTEST_TOKEN = 16
 
@@ -35,13 +34,16 @@ class Settings:
     allowed_hosts: tuple[str, ...] = ()
     lease_seconds: float = 15
     limits: Limits = Limits()
+    connections: int = 1000  # open at once
+    request_seconds: float = 10  # for a client to send a whole request
 
     def __post_init__(self) -> None:
         whole_number("the port", self.port, least=0, most=65535)
+        whole_number("the limit on connections", self.connections)
         if self.lease_seconds < 2:
             raise InputError("a lease must last at least 2s, or it would run out between heartbeats")
         for name in self.allowed_hosts:
-            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) or _address(name)):
+            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) or ip_address(name)):
                 raise InputError(f"--allow-host takes a name without scheme or port, not {name!r}")
         if self.token is not None and len(checked_token(self.token)) < _SHORTEST_TOKEN:
             raise InputError(
@@ -52,21 +54,3 @@ class Settings:
                 f"other machines could reach {self.host!r}, so it needs a token; "
                 f"set ${TOKEN_VARIABLE}, or leave out --host"
             )
-
-
-def checked_token(token: str) -> str:
-    if not re.fullmatch(r"[!-~]+", token):
-        raise InputError("a token is made of printable ASCII characters, without spaces")
-    return token
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
-    except ValueError:
-        return None
-
-
-def is_loopback(host: str) -> bool:
-    """Without asking DNS, whose answer can change."""
-    return address.is_loopback if (address := _address(host)) else host.lower() == "localhost"

@@ -9,13 +9,14 @@ from typing import Any
 from metasched.database.store import Database, Location, opened
 from metasched.errors import BuildError, InputError, NotTunedError
 from metasched.hardware import host_cpu, usable_cpus
-from metasched.paths import is_bundle
+from metasched.paths import default_database, is_bundle, is_server
 from metasched.records import Record
 from metasched.runtime.bundle import kernel_id, write_bundle
 from metasched.runtime.source import Tuned, runs_on
 from metasched.sources.choosing import parts_with
 from metasched.sources.database import tuned_of
 from metasched.sources.loading import generated_baseline
+from metasched.sources.server import ServerSource
 from metasched.target import Target
 from metasched.whole_files import written_whole
 from metasched.workers.builder_pool import BuilderPool, space_of
@@ -72,25 +73,28 @@ def bundle(
 def _stored(
     db: Database | Location, wanted: list[Workload] | None, targets: list[Any], filters: dict[str, Any]
 ) -> list[Tuned]:
-    if not isinstance(db, Database) and not Database.exists(db):
-        raise NotTunedError(
-            f"there is no database at {Database.display_name(db)}; `metasched tune` creates one"
-        )
-    records: dict[int, Record] = {}
-    with opened(db) as database:
-        for target in targets or [None]:
-            found = database.best_records(None, target, **filters)
-            if not (
-                found := [
-                    each
-                    for each in found
-                    if wanted is None or any(each.workload.is_part_of(one) for one in wanted)
-                ]
-            ):
-                where = "" if target is None else f" on {target}"
-                raise NotTunedError(f"nothing that is tuned{where} matches; see `metasched db best`")
-            records |= {each.id: each for each in found}
-        return [tuned_of(database, each) for each in records.values()]
+    def is_wanted(record: Record) -> bool:
+        return wanted is None or any(record.workload.is_part_of(one) for one in wanted)
+
+    def on_target(target: Any) -> list[Tuned]:
+        if is_server(location := db or default_database()):
+            found = ServerSource(str(location)).listed(target, **filters)
+            return [each for each in found if is_wanted(each.best)]
+        if not isinstance(db, Database) and not Database.exists(db):
+            raise NotTunedError(
+                f"there is no database at {Database.display_name(db)}; `metasched tune` creates one"
+            )
+        with opened(db) as database:
+            records = database.best_records(None, target, **filters)
+            return [tuned_of(database, each) for each in records if is_wanted(each)]
+
+    entries: dict[int, Tuned] = {}
+    for target in targets or [None]:
+        if not (matching := on_target(target)):
+            where = "" if target is None else f" on {target}"
+            raise NotTunedError(f"nothing that is tuned{where} matches; see `metasched db best`")
+        entries |= {each.best.id: each for each in matching}
+    return list(entries.values())
 
 
 def _buildable(entries: list[Tuned]) -> list[Tuned]:

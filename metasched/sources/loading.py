@@ -9,6 +9,7 @@ from typing import Any
 from metasched.baselines import baselines_of
 from metasched.errors import NotTunedError, ToolchainError
 from metasched.hardware import resolve_target
+from metasched.paths import is_server
 from metasched.records import Record
 from metasched.runtime.executable import ByRows, on_device
 from metasched.runtime.kernel import Kernel
@@ -32,8 +33,9 @@ def load(
 ) -> Kernel:
     """The fastest checked implementation of the latest race; with `vendor=False`, the best generated one.
 
-    `workload` is a `Matmul` or a PrimFunc, and `db` a database or a bundle. `spaces` supplies the user's own,
-    if the record came from one. A range of M may be served by several kernels, and by its tuned buckets.
+    `workload` is a `Matmul` or a PrimFunc, and `db` a database, a bundle or a server's URL. `spaces` supplies
+    the user's own, if the record came from one.
+    A range of M may be served by several kernels, and by its tuned buckets.
     """
     workload, device, source = as_workload(workload), resolve_target(target), open_source(db)
     found, spaces = source.find(device, workload), list(spaces)
@@ -49,7 +51,8 @@ def load(
             return _joined(
                 workload, device, [(part, load_part(source, part, device, spaces)) for part in parts]
             )
-    remedy = source.why_not(device) or f"run metasched.tune({workload!r}) first"
+    tuner = f"Client({source.name!r})" if is_server(source.name) else "metasched"
+    remedy = source.why_not(device) or f"run {tuner}.tune({workload!r}) first"
     raise NotTunedError(f"no tuned kernel for {workload} on {device}; {remedy}")
 
 

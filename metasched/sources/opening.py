@@ -1,10 +1,10 @@
-"""Tells a bundle from a database, and imports SQL and the builders only for a database."""
+"""Tells a bundle, a server and a database apart, and imports only what each of them needs."""
 
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
 from metasched.errors import InputError
-from metasched.paths import default_database, is_bundle
+from metasched.paths import default_database, is_bundle, is_server
 from metasched.runtime.bundle import Bundle
 from metasched.runtime.source import KernelSource
 
@@ -16,6 +16,10 @@ Db: TypeAlias = "Database | str | os.PathLike[str] | None"
 
 def open_source(db: Db) -> KernelSource:
     location = db or default_database()
+    if is_server(location):
+        from metasched.sources.server import ServerSource
+
+        return ServerSource(str(location))
     if isinstance(location, str | os.PathLike) and is_bundle(os.fspath(location)):
         return Bundle(location)
     try:

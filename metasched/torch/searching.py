@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from metasched.dispatch.selection import Choice, remember
-from metasched.errors import InputError, summary
+from metasched.errors import InputError, MetaschedError, summary
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
-from metasched.paths import default_database, is_bundle
+from metasched.paths import default_database, is_bundle, is_server
 from metasched.sources.opening import open_source
 from metasched.tuning.results import ManyResults, TuneResult
 from metasched.workload import Matmul
@@ -79,8 +79,8 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def tune_all(counts: Mapping[Any, int], device: Any, db: str | None, **options: Any) -> ManyResults:
-    """`options` are those of `Tuner.tune_many`. A bundle is only looked into."""
-    if is_bundle(db or default_database()):
+    """`options` are those of `Tuner.tune_many`. A bundle or a server is only looked into."""
+    if is_bundle(location := db or default_database()) or is_server(location):
         return _already_tuned(counts, str(device), db)
     from metasched.tuning.tuner import Tuner
 
@@ -112,6 +112,9 @@ def tune_missing(
                 wanted[widen(workload)] += count
         if not wanted:
             return
+        if is_server(db or default_database()):
+            _submit(wanted, device, db)
+            return
         try:
             failures = tune_all(wanted, device, db, **options).failures
         except Exception as error:
@@ -119,6 +122,16 @@ def tune_missing(
         for failed, reason in failures.items():
             remember(_searched, (failed, device, db), None)
             log.warning("could not tune %s: %s", failed, reason)
+
+
+def _submit(workloads: Iterable[Matmul], device: Any, db: str | None) -> None:
+    """Queues each search on the server, once, and does not wait for it."""
+    for workload in workloads:
+        remember(_searched, (workload, device, db), None)
+        try:
+            open_source(db).tune(workload, resolve_target(str(device)), "pytorch")
+        except MetaschedError as error:
+            log.warning("could not tune %s: %s", workload, error)
 
 
 def _already_tuned(counts: Mapping[Any, int], device: str, db: str | None) -> ManyResults:

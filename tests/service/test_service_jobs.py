@@ -70,9 +70,13 @@ def test_tuning_on_a_server_prints_what_local_tuning_does(serve, db, capsys):
     tune_on_server(server.url, {WORKLOAD: 1}, "cpu", {"trials": 2}, json=False)
     assert capsys.readouterr().out.split(" new, ")[0] == run(*local).stdout.split(" new, ")[0]
 
-    with pytest.raises(TuningError, match="use a smaller shape"):
-        server.client.tune(Matmul(400_000, 400_000, 400_000))
-    assert [job["state"] for job in server.client.jobs()] == ["failed", "done", "done"]
+    huge = Matmul(400_000, 400_000, 400_000)
+    for workloads in ([huge], [huge, WORKLOAD]):
+        with pytest.raises(TuningError, match="use a smaller shape"):
+            server.client.tune(workloads, trials=2)
+    too_large, other = server.client.job(4)["results"]
+    assert "use a smaller shape" in too_large["error"] and other["best"] == remote["best"]
+    assert [job["state"] for job in server.client.jobs()] == ["failed", "failed", "done", "done"]
     assert server.client.job(1)["request"]["strategy"] == "replay-trace"  # as `auto` means on a CPU
 
 

@@ -1,0 +1,1 @@
+"""What every client of `metasched serve` needs, with the standard library alone."""
