@@ -4,21 +4,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 from metasched.baselines import library_version
-from metasched.compiler.nvrtc import nvrtc_version
+from metasched.compiler.nvrtc import check_architecture, install_remedy, nvrtc_version, pytorch_conflict
 from metasched.database.locations import database_url, sqlite_file
 from metasched.database.store import Database, Location
 from metasched.errors import MetaschedError, summary
 from metasched.hardware import host_cpu, local_gpu
 from metasched.measure.preflight import check_cuda_compiler
 from metasched.measure.runner_client import RunnerClient
-from metasched.paths import cache_folder, default_database
+from metasched.paths import cache_folder, default_database, is_server
+from metasched.remote.connection import Connection
 from metasched.runtime.artifact import Artifact
 from metasched.target import Target, generic_gpu
 from metasched.version import check_tvm, tool_versions
@@ -26,7 +27,7 @@ from metasched.workers.worker import Worker
 from metasched.workload import Matmul
 
 _PROBE = Matmul(64, 64, 64, dtype="float16")
-_PROBE_SECONDS = 120
+_PROBE_SECONDS, _SERVER_SECONDS = 120, 10
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def diagnose(db: Location = None) -> list[Finding]:
         return artifact
 
     def run_kernel(target: Target) -> str:
+        if target.kind == "cuda":
+            check_architecture(target.arch)
         with closing(RunnerClient(target)) as runner:
             if error := runner.screen(_PROBE, build(target)).error:
                 raise MetaschedError(f"a test kernel failed on {target}: {error}")
@@ -76,7 +79,8 @@ def diagnose(db: Location = None) -> list[Finding]:
             _attempt("CUDA compiler", compile_cuda),
             _attempt("GPU", lambda: run_kernel(local_gpu(0))),
             _attempt("cuBLAS", _cublas),
-            _attempt("PyTorch", lambda: _extra("torch", "pass tensors to kernels")),
+            _attempt("PyTorch", _pytorch),
+            _attempt("XGBoost", _xgboost),
             _attempt("Ray", lambda: _extra("ray", "tune on a cluster")),
         ]
     finally:
@@ -99,6 +103,9 @@ def _tvm() -> str:
 
 
 def _database(db: Location) -> str:
+    if is_server(location := db or default_database()):
+        server = Connection(str(location), seconds=_SERVER_SECONDS)
+        return f"{server.url}: a server with {len(list(server.pages('/v1/devices', {})))} devices"
     if Database.exists(db):
         with Database(db) as database:
             return f"{database.name}: {sum(each.trials for each in database.stats())} trials"
@@ -135,7 +142,30 @@ def _cublas() -> str:
             return version
     except ImportError:
         pass
-    raise MetaschedError("GPU results will have no baseline; install the cuda extra: pip install '.[cuda]'")
+    raise MetaschedError(f"GPU results will have no baseline; {install_remedy()}")
+
+
+def _pytorch() -> str:
+    if conflict := pytorch_conflict():
+        raise MetaschedError(conflict)
+    return _extra("torch", "pass tensors to kernels")
+
+
+def _xgboost() -> str:
+    """Its two distributions install the same files, and pip does not notice."""
+    versions = {}
+    for name in ("xgboost", "xgboost-cpu"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    if not versions:
+        raise MetaschedError("the evolutionary search needs it: pip install xgboost-cpu")
+    if len(versions) > 1:
+        raise MetaschedError(
+            f"xgboost-cpu shares files with your xgboost {versions['xgboost']}. Either serves metasched; "
+            "to keep yours: pip uninstall -y xgboost-cpu && "
+            f"pip install --force-reinstall --no-deps xgboost=={versions['xgboost']}"
+        )
+    return " ".join(versions.popitem())
 
 
 def _extra(name: str, use: str) -> str:

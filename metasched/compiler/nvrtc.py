@@ -4,12 +4,12 @@ import functools
 import importlib.util
 import os
 import shutil
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from metasched.errors import BuildError, ToolchainError
 
-_INSTALL = "install the cuda extra: pip install '.[cuda]'"
 # TVM's preamble includes these from libcu++, which would take longer to parse than a kernel to compile.
 _SMALL_HEADERS = {
     "cuda/std/cstdint": """#pragma once
@@ -33,13 +33,31 @@ template <bool, class, class> struct conditional;
 }
 
 
+def pytorch_conflict() -> str | None:
+    """If the installed PyTorch is built for CUDA 12, what that means and what to do."""
+    try:
+        torch = metadata.distribution("torch")
+    except metadata.PackageNotFoundError:
+        return None
+    if "+cu12" not in torch.version and not any("-cu12" in each for each in torch.requires or ()):
+        return None
+    return (
+        f"PyTorch {torch.version} is built for CUDA 12, and GPU kernels need CUDA 13's packages; install a "
+        "CUDA 13 build of PyTorch and then the cuda extra, or tune in an environment without PyTorch"
+    )
+
+
+def install_remedy() -> str:
+    return pytorch_conflict() or "install the cuda extra: pip install '.[cuda]'"
+
+
 def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise ToolchainError(f"NVRTC cannot be loaded; {_INSTALL}") from error
+        raise ToolchainError(f"NVRTC cannot be loaded; {install_remedy()}") from error
     return nvrtc
 
 
@@ -47,6 +65,15 @@ def _bindings() -> Any:
 def nvrtc_version() -> str:
     _, major, minor = _bindings().nvrtcVersion()
     return f"{major}.{minor}"
+
+
+def check_architecture(arch: str) -> None:
+    _, known = _bindings().nvrtcGetSupportedArchs()
+    if arch.rstrip("af") not in (names := [f"sm_{each}" for each in known]):
+        raise ToolchainError(
+            f"NVRTC {nvrtc_version()} does not know {arch}, and compiles for {', '.join(names)} only; "
+            "use one of those GPUs, or --target cpu"
+        )
 
 
 @functools.cache
@@ -65,6 +92,7 @@ def include_folders() -> list[Path]:
 
 def compile_cubin(source: str, arch: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log. Fast math stays off: it flushes denormals and loosens division."""
+    check_architecture(arch)
     nvrtc = _bindings()
     names = [name.encode() for name in _SMALL_HEADERS]
     texts = [text.encode() for text in _SMALL_HEADERS.values()]
@@ -82,7 +110,7 @@ def compile_cubin(source: str, arch: str) -> tuple[bytes, str]:
             errors = [line for line in log.splitlines() if "error" in line or "fatal" in line]
             message = f"NVRTC: {' | '.join(errors[:3]) or status.name}"
             if "open source file" in log:
-                raise ToolchainError(f"{message}; {_INSTALL}")
+                raise ToolchainError(f"{message}; {install_remedy()}")
             if status != nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
                 raise ToolchainError(message)
             raise BuildError(message)

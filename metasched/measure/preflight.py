@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 
-from metasched.compiler.nvrtc import include_folders, nvrtc_version
+from metasched.compiler.nvrtc import check_architecture, include_folders, install_remedy, nvrtc_version
 from metasched.errors import InputError, TargetError, ToolchainError
 from metasched.hardware import device_memory_bytes, host_cpu, local_gpu
 from metasched.target import Target
@@ -16,7 +16,7 @@ _CHECKED_AT_ONCE = 1000
 def check_cuda_compiler() -> None:
     nvrtc_version()
     if not any((folder / "cuda_fp16.h").exists() for folder in include_folders()):
-        raise ToolchainError("CUDA's headers are missing; install the cuda extra: pip install '.[cuda]'")
+        raise ToolchainError(f"CUDA's headers are missing; {install_remedy()}")
 
 
 def check_toolchain(target: Target) -> None:
@@ -25,6 +25,7 @@ def check_toolchain(target: Target) -> None:
     check_tvm()
     if target.kind == "cuda":
         check_cuda_compiler()
+        check_architecture(target.arch)
 
 
 def check_supported(workload: Workload, target: Target) -> None:
