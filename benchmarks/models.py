@@ -79,9 +79,7 @@ def captured(run):
 
 
 def error_of(found, expected):
-    error = float((found.float() - expected.float()).norm() / expected.float().norm())
-    assert error < 0.05, f"the outputs differ by {error:.1e} of their norm"
-    return error
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
 def device():
@@ -130,6 +128,8 @@ def against_inductor(model, forward, then=lambda model, output: output, backward
     timers["metasched"], outputs["metasched"] = captured(partial(step, function, ours))
     seconds = race(timers, 21)
     errors = {name: error_of(output, expected) for name, output in outputs.items()}
+    # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
+    assert errors["metasched"] < max(0.02, 2 * errors[OPTIONS.against[0]]), errors
     times = ", ".join(
         f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
     )
@@ -210,6 +210,7 @@ def generate(static):
     old, new = (run(return_dict_in_generate=True, output_logits=True) for run in runs.values())
     same = int((old.sequences == new.sequences)[0, -NEW_TOKENS:].cumprod(0).sum())
     error = error_of(torch.cat(new.logits[: same + 1]), torch.cat(old.logits[: same + 1]))
+    assert error < 0.05, error
     seconds = race({name: wall_timer(run) for name, run in runs.items()}, 7)
     rates = ", ".join(f"{NEW_TOKENS / each:.0f} tokens/s {name}" for name, each in seconds.items())
     return f"{seconds['before'] / seconds['after']:.3f}x; {rates}; {same} equal tokens, error {error:.0e}"

@@ -200,6 +200,9 @@ def _race_at(rows: int, change: Change, others: Sequence[Change], db: str | None
             outcome = compare(lambda: seconds(sides[0]), lambda: seconds(sides[1]), _RACE_SECONDS)
     finally:
         apply((), layers, db)
+    words = f"{outcome.speedup:.2f}x {'the separate calls' if use.joined else 'PyTorch'} in the layer"
     if outcome.speedup < _LEAST_SPEEDUP:
-        return f"{outcome.speedup:.2f}x {'the separate calls' if use.joined else 'PyTorch'} in the layer"
+        return words
+    if outcome.at_least <= 1:
+        return f"{words}, which may be noise"
     return outcome

@@ -21,6 +21,7 @@ from metasched.torch.launching import run_kernel
 Spans = tuple[tuple[int, int], ...]  # the least and the most rows of each
 
 _Tensor, _is_dynamo_compiling = torch.Tensor, torch.compiler.is_dynamo_compiling
+_linear = torch.nn.functional.linear
 _MOST_WASTED = 3
 
 
@@ -53,7 +54,7 @@ class SharedInput:
 
     def _state(self, x: Any, weight: Any) -> tuple[int, ...]:
         """Tensors of inference mode do not count their changes."""
-        return get_ident(), *(0 if each.is_inference() else each._version for each in (x, weight))
+        return get_ident(), x.is_inference() or x._version, weight.is_inference() or weight._version
 
     def product(self, place: int, x: Any, weight: Any, db: str | None) -> Any:
         if place:
@@ -97,13 +98,15 @@ class Plan:
     def product(self, layer: Any, x: Any) -> Any:
         if _is_dynamo_compiling():
             return self._compiled(layer, x)
-        if type(x) is not _Tensor or jit_tracing() or not _within(rows := x.numel() // self.k, self.anywhere):
+        if type(x) is not _Tensor or jit_tracing():
             return None
-        parameters, db = layer._parameters, layer.db  # `layer.weight` takes a microsecond
-        try:
-            weight, bias = parameters["weight"], parameters["bias"]
+        try:  # `layer.weight` takes as long as all the checks of a miss, so this pays for them
+            weight, bias = layer._parameters["weight"], layer._parameters["bias"]
         except KeyError:  # pruning and weight norm make them plain attributes
             weight, bias = layer.weight, layer.bias
+        if not _within(rows := x.numel() // self.k, self.anywhere):
+            return _linear(x, weight, bias) if self.linear else None
+        db = layer.db
         if type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES or x.layout is not torch.strided:
             return None
         if not watched():

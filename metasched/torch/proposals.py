@@ -27,7 +27,9 @@ def from_survey(seen: Survey, tokens: Sequence[range] | None) -> list[Change]:
     for use, calls in seen.rows.items():
         exact = [range(rows, rows + 1) for rows in calls]
         wanted = tokens or (exact if len(exact) <= _MOST_EXACT else [range(min(calls), max(calls) + 1)])
-        changes += [Change(use, list(seen.layers[use]), *span, calls) for span in _spans(use, wanted)]
+        for least, most in _spans(use, wanted):
+            layers = [each for each, rows in seen.layers[use].items() if wanted is not exact or most in rows]
+            changes.append(Change(use, layers, least, most, calls))
     return changes
 
 

@@ -85,12 +85,12 @@ class Survey:
     """For each use, the layers that have it, and how often they were called with each number of rows."""
 
     def __init__(self) -> None:
-        self.layers: dict[Use, dict[Layers, None]] = defaultdict(dict)
+        self.layers: dict[Use, dict[Layers, set[int]]] = defaultdict(dict)  # with their own rows
         self.rows: dict[Use, Counter[int]] = defaultdict(Counter)
         self.ran: set[Any] = set()
 
     def add(self, use: Use, layers: Layers, rows: int) -> None:
-        self.layers[use][layers] = None
+        self.layers[use].setdefault(layers, set()).add(rows)
         self.rows[use][rows] += 1
 
 

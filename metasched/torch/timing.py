@@ -1,8 +1,9 @@
 """Races two ways of doing the same work, in this process and with their cost in Python."""
 
 import functools
+import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -12,16 +13,30 @@ import torch
 Timer = Callable[[], float]  # does the work once, and returns its seconds
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
+_ROUNDS_IN_DOUBT = 15  # a race whose winner is not clear goes on at least this far
 
 
 @dataclass(frozen=True)
 class Comparison:
     before: float  # median seconds
     speedup: float  # the median over the rounds, so that a slow spell of the machine cancels out
+    # The true median is no less than this, and no more than that, each with a confidence of about 95%.
+    at_least: float
+    at_most: float
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[float, float]]) -> "Comparison":
+        ratios = sorted(old / new for old, new in pairs)
+        # The count of rounds below the median is binomial, with a deviation of half the root of their number.
+        outside = max(0, int((len(ratios) - 1.645 * math.sqrt(len(ratios)) - 1) / 2))
+        before = statistics.median(old for old, _ in pairs)
+        return cls(before, statistics.median(ratios), ratios[outside], ratios[-1 - outside])
 
     @property
     def saved(self) -> float:
-        return self.before - self.before / self.speedup
+        """Seconds. A gain that may be noise counts as none."""
+        seconds = self.before - self.before / self.speedup
+        return seconds if self.at_least > 1 else min(seconds, 0.0)
 
 
 def compare(before: Timer, after: Timer, seconds: float) -> Comparison:
@@ -29,15 +44,16 @@ def compare(before: Timer, after: Timer, seconds: float) -> Comparison:
     before(), after()
     pairs: list[tuple[float, float]] = []
     end = perf_counter() + seconds
-    while len(pairs) < _LEAST_ROUNDS or (perf_counter() < end and len(pairs) < _MOST_ROUNDS):
+    while True:
         if len(pairs) % 2:
             second = after()
             pairs.append((before(), second))
         else:
             pairs.append((before(), after()))
-    return Comparison(
-        statistics.median(old for old, _ in pairs), statistics.median(old / new for old, new in pairs)
-    )
+        if len(pairs) >= _LEAST_ROUNDS and (perf_counter() >= end or len(pairs) >= _MOST_ROUNDS):
+            outcome = Comparison.of(pairs)
+            if len(pairs) >= _ROUNDS_IN_DOUBT or not outcome.at_least <= 1 <= outcome.at_most:
+                return outcome
 
 
 def wall_seconds(work: Callable[[], Any], devices: Iterable[Any]) -> float:

@@ -68,9 +68,11 @@ def keep_what_helps(
         outcome = compare(lambda: seconds(()), lambda: seconds(kept()), _RACE_SECONDS)
         # Changes at other numbers of rows than the example's rest on their own races.
         running = sorted((each for each in kept() if each.rows_run), key=lambda each: each.race.speedup)  # type: ignore[union-attr]
-        if outcome.speedup > 1 or (not running and not misled and outcome.speedup > _MISLED):
+        gains = outcome.speedup > 1 and outcome.at_least > _MISLED
+        if gains or (not running and not misled and outcome.speedup > _MISLED):
             return Verdict(outcome.before, outcome.speedup, error)
         misled = outcome.speedup < _MISLED
         weaker_half = running[: (len(running) + 1) // 2]
-        refuse(weaker_half or kept(), f"the model ran at {outcome.speedup:.2f}x with it")
+        doubt = f", and as little as {outcome.at_least:.2f}x" * (outcome.speedup > 1)
+        refuse(weaker_half or kept(), f"the model ran at {outcome.speedup:.2f}x with it{doubt}")
     return Verdict(min(seconds(()), seconds(())), 1.0, 0.0)

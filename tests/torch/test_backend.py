@@ -329,10 +329,9 @@ def test_generate_through_inductor(target, tmp_path_factory, fusions_gain):
     settings = transformers.CompileConfig(backend="metasched", fullgraph=True)
     settings._compile_all_devices = True
     optimize(model, db=db, measure=False)
-    counters.clear()
     with hits() as ran:
         found = model.generate(ids, cache_implementation="static", compile_config=settings, **greedy)
     assert torch.equal(found, expected)
     steps = ran[QKV.at(1)]
     assert (ran[GATE.at(1)], ran[RESIDUAL.at(1)]) == (steps, 2 * steps)
-    assert not counters["inductor"]["cudagraph_skips"] or target.kind == "cpu"
+    assert steps == 5 if target.kind == "cpu" else steps < 5  # a replay launches nothing from Python

@@ -1,6 +1,7 @@
 """`optimize` on transformers' own models. Where a test needs a winner, it plants the record and the times."""
 
 import copy
+import itertools
 import logging
 import pickle
 import subprocess
@@ -65,7 +66,7 @@ def races_give(monkeypatch, module, speedup):
 
     def made_up(before, after, seconds):
         before(), after()
-        return Comparison(1.0, speedup() if callable(speedup) else speedup)
+        return Comparison.of([(speedup() if callable(speedup) else speedup, 1.0)])
 
     monkeypatch.setattr(module, "compare", made_up)
 
@@ -260,7 +261,17 @@ def test_wrong_outputs_are_put_back(target, held, monkeypatch):
 
 
 def test_the_race_finds_the_faster_side():
-    assert compare(lambda: 3.0, lambda: 2.0, 0) == Comparison(3.0, 1.5)
+    assert compare(lambda: 3.0, lambda: 2.0, 0) == Comparison(3.0, 1.5, 1.5, 1.5)
+
+
+def test_a_gain_that_may_be_noise_is_not_kept(target, held, monkeypatch):
+    noisy = compare(lambda: 1.0, itertools.cycle([0.8, 1.3, 0.9, 1.2, 0.7]).__next__, 0)
+    assert noisy.at_least < 1 < noisy.speedup and noisy.saved == 0
+    model, x = nn.Linear(WIDTH, WIDTH).to(target.kind), torch.ones(8, WIDTH, device=target.kind)
+    for doubtful, clear, reason in [(changes, verdict, "may be noise"), (verdict, changes, "as little as")]:
+        races_give(monkeypatch, clear, 1.5)
+        monkeypatch.setattr(doubtful, "compare", lambda *_: noisy)
+        assert not changed(optimize(model, x, db=held)) and reason in str(report(model))
 
 
 class Pair(nn.Module):
