@@ -14,6 +14,7 @@ from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.torch.changes import Change, apply, lay_out, race
 from metasched.torch.examples import Example
+from metasched.torch.expert_tuning import has_tunable_experts, restore_experts, with_experts
 from metasched.torch.layers import as_linear, find_layers, revert
 from metasched.torch.proposals import from_source, from_survey
 from metasched.torch.quantized.layer import QuantizedLinear
@@ -71,6 +72,7 @@ def optimize(
         vars(model)[_REPORT] = outcome
         log.info("optimize: %s", outcome.summary)
         return model
+    restore_experts(model)
     named, skipped = find_layers(model)
     layers = list(named.values())
     earlier = [(layer, type(layer), dict(vars(layer))) for layer in layers]
@@ -92,7 +94,8 @@ def optimize(
                     if layer not in seen.ran:
                         skipped[name] = "the example did not call it"
                 changes = from_survey(seen, rows)
-                deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
+                for_layers = _SHARE_FOR_SEARCH / (1 + has_tunable_experts(model))
+                deadline = start + for_layers * seconds if seconds else math.inf
                 changes = _searched(changes, location, deadline, options)
                 changes = _vetted(changes, model, location, alone=measure, joined=measure)
                 verdict = keep_what_helps(changes, example, layers, location, measure)
@@ -115,6 +118,8 @@ def optimize(
         verdict.speedup,
         verdict.difference,
     )
+    deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
+    outcome = with_experts(outcome, model, example, rows, location, deadline, measure, options)
     _forget_reports(model)
     vars(model)[_REPORT] = outcome
     level = logging.INFO if any(each.changed for each in outcome.layers) and not skipped else logging.WARNING
@@ -134,6 +139,7 @@ def restore(model: Any) -> Any:
     """Undoes `optimize` and `tune_linear_layers`, and returns the model."""
     for module in model.modules():
         revert(module)
+    restore_experts(model)
     for parameter in model.parameters():
         vars(parameter).pop(DB_TAG, None)
     _forget_reports(model)
