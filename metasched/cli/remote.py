@@ -15,12 +15,12 @@ from metasched.remote.connection import Json
 from metasched.service.client import Client
 from metasched.target import Target
 from metasched.tuning.results import ManyResults, Progress, TuneResult
-from metasched.workload import Matmul, Workload
+from metasched.workload import Workload, workload_from_description
 
 
 def tune_on_server(
     url: str,
-    counts: Mapping[Matmul, int],
+    counts: Mapping[Workload, int],
     target: str,
     settings: Mapping[str, Any],
     json: bool,
@@ -45,7 +45,7 @@ def tune_on_server(
         raise TuningError(job["error"] or f"job {job['id']} was cancelled; its trials are kept")
 
 
-def _follow(client: Client, job: Json, counts: Mapping[Matmul, int], settings: Mapping[str, Any]) -> Json:
+def _follow(client: Client, job: Json, counts: Mapping[Workload, int], settings: Mapping[str, Any]) -> Json:
     budget = settings.get("trials") if settings.get("time") else job["request"]["trials"]
     updates = client.follow(job["id"])
     job = next(each for each in updates if each["state"] != "queued")
@@ -64,7 +64,7 @@ def _baseline(sent: Json | None) -> Baseline | None:
     return Baseline(sent["name"], sent["seconds"]) if sent else None
 
 
-def _record(sent: Json, workload: Matmul, device: Target) -> Record:
+def _record(sent: Json, workload: Workload, device: Target) -> Record:
     plain = ("id", "space", "decisions", "seconds", "error", "method", "strategy", "versions", "provisional")
     return Record(
         **{name: sent[name] for name in plain},
@@ -79,7 +79,7 @@ def _record(sent: Json, workload: Matmul, device: Target) -> Record:
 
 def _reports(sent: Json, device: Target, shown: set[int]) -> Iterator[Progress]:
     """One for each trial that is not among those `shown`, and then the present state."""
-    workload, baseline = Matmul.from_description(sent["workload"]), _baseline(sent["baseline"])
+    workload, baseline = workload_from_description(sent["workload"]), _baseline(sent["baseline"])
     now = Progress(workload, sent["phase"], sent["trials"], sent["failures"], sent["best_seconds"], baseline)
     for trial in sent["recent"]:
         if trial["id"] not in shown:
@@ -88,7 +88,7 @@ def _reports(sent: Json, device: Target, shown: set[int]) -> Iterator[Progress]:
     yield now
 
 
-def _outcome(job: Json, counts: Mapping[Matmul, int]) -> ManyResults:
+def _outcome(job: Json, counts: Mapping[Workload, int]) -> ManyResults:
     device = Target.from_description(job["device"])
     results: dict[Workload, TuneResult] = {}
     failures: dict[Workload, str] = {}

@@ -17,7 +17,7 @@ from metasched.errors import DatabaseError, InputError, MetaschedError, summary
 from metasched.service.guard import Guard, refusal
 from metasched.service.job_routes import job_routes
 from metasched.service.metrics import Metrics
-from metasched.service.models import Problem
+from metasched.service.models import SERVED, Problem
 from metasched.service.record_routes import record_routes
 from metasched.service.report_routes import report_routes
 from metasched.service.settings import Settings
@@ -97,7 +97,8 @@ async def _explain_invalid(request: Request, error: RequestValidationError) -> R
     def line(fault: Any) -> str:
         if fault["type"] == "json_invalid":
             return f"the body is not JSON: {fault['ctx']['error']} at character {fault['loc'][-1]}"
-        place = ".".join(str(part)[:40] for part in fault["loc"][1:]) or "the body"
+        path = (part for part in fault["loc"][1:] if part not in SERVED.values())  # a class is no field
+        place = ".".join(str(part)[:40] for part in path) or "the body"
         unknown = fault["type"] == "extra_forbidden"
         return f"{place}: {'unknown field; see /openapi.json' if unknown else fault['msg']}"
 

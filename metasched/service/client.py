@@ -8,11 +8,11 @@ from typing import Any
 from metasched.errors import InputError, TuningError
 from metasched.integers import whole_number
 from metasched.remote.connection import Connection, Json, RequestError, ServiceError, UnavailableError
-from metasched.workload import Matmul, Workload
+from metasched.workload import Workload
 
 __all__ = ["Client", "RequestError", "ServiceError", "UnavailableError"]
 
-Workloads = Matmul | Mapping[Matmul, int] | Iterable[Matmul]
+Workloads = Workload | Mapping[Any, int] | Iterable[Workload]
 _WAIT_SECONDS = 30
 
 
@@ -30,7 +30,9 @@ class Client:
         """Starts a job, or joins an equal one. `settings` are `trials`, `time`, `strategy` and the like."""
         listed = [workloads] if isinstance(workloads, Workload) else list(workloads)
         if wrong := [each for each in listed if getattr(each, "carries_code", True)]:
-            raise InputError(f"a server tunes metasched.Matmul workloads only, not {wrong[0]!r}")
+            raise InputError(
+                f"a server tunes Matmul, GroupedMatmul and Experts workloads only, not {wrong[0]!r}"
+            )
         counts = Counter(workloads if isinstance(workloads, Mapping) else listed)
         described = [each.describe(defaults=False) | {"count": count} for each, count in counts.items()]
         given = {name: value for name, value in settings.items() if value is not None}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from metasched.errors import DatabaseError, InputError, MetaschedError, summary
 from metasched.target import Target
 from metasched.tuning.options import LEAST_SECONDS
-from metasched.workload import Matmul, Workload
+from metasched.workload import Workload, workload_from_description
 
 if TYPE_CHECKING:
     from metasched.database import Database
@@ -109,7 +109,7 @@ class JobProcess:
 
         settings = dict(spec.request)
         counts: dict[Workload, int] = {
-            Matmul.from_description(each["workload"]): each["count"] for each in settings.pop("workloads")
+            workload_from_description(each["workload"]): each["count"] for each in settings.pop("workloads")
         }
         if "time" in settings:
             settings["time"] = max(settings["time"] - spec.seconds_spent, LEAST_SECONDS)

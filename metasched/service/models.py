@@ -3,16 +3,17 @@
 from collections import Counter
 from dataclasses import MISSING, fields
 from datetime import datetime
-from typing import Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, field_validator
 
 from metasched.database.job_records import DeviceStatus, JobRecord, State
 from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.service.settings import Limits
 from metasched.tuning.options import SearchOptions, strategy_name
-from metasched.workload import Matmul
+from metasched.workload import KINDS, Experts, GroupedMatmul, Matmul, Workload
+from metasched.workload.kinds import kind_with
 
 Json = dict[str, Any]
 
@@ -27,27 +28,45 @@ class _Exact(BaseModel):
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _matmul_fields() -> dict[str, Any]:
-    """Those of `Matmul`, which checks their values. A dtype is given by its name."""
-    hints = get_type_hints(Matmul)
-    return {
+def _request_for(kind: Any, summary: str) -> Any:
+    """The fields of the class, which checks their values. A dtype is given by its name."""
+    hints = get_type_hints(kind)
+    own: dict[str, Any] = {
         each.name: (
             (str | None if hints[each.name] is Any else hints[each.name]),
             ... if each.default is MISSING else each.default,
         )
-        for each in fields(Matmul)
-    } | {
-        "kind": (Literal["matmul"], "matmul"),
-        "count": (int, Field(1, ge=1, le=2**40, description="Its weight when workloads share `time`.")),
+        for each in fields(kind)
     }
+    model = create_model(
+        kind.__name__,
+        __base__=_Exact,
+        __doc__=f"{summary}, as `metasched.{kind.__name__}` takes it.",
+        **own,
+        kind=(Literal[kind.kind], kind.kind),
+        count=(int, Field(1, ge=1, le=2**40, description="Its weight when workloads share `time`.")),
+    )
+    return Annotated[model, Tag(kind.__name__)]
 
 
-MatmulRequest: Any = create_model(
-    "Matmul",
-    __base__=_Exact,
-    __doc__="C[M,N] = epilogue(A[M,K] @ B[K,N]), as `metasched.Matmul` takes it.",
-    **_matmul_fields(),
-)
+SERVED = {each.kind: each.__name__ for each in (Matmul, GroupedMatmul, Experts)}
+
+
+def _class_named(value: Any) -> str | None:
+    given = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return SERVED.get(str(given.get("kind", kind_with(given).kind)))
+
+
+WorkloadRequest: Any = Annotated[
+    _request_for(Matmul, "C[M,N] = epilogue(A[M,K] @ B[K,N])")
+    | _request_for(GroupedMatmul, "A product whose rows are sorted by group")
+    | _request_for(Experts, "A mixture-of-experts layer"),
+    Discriminator(
+        _class_named,
+        custom_error_type="kind",
+        custom_error_message=f"kind must be one of {', '.join(map(repr, SERVED))}",
+    ),
+]
 
 
 class JobRequest(_Exact):
@@ -55,7 +74,7 @@ class JobRequest(_Exact):
         json_schema_extra={"examples": [{"workloads": [{"m": 512, "n": 512, "k": 512}], "trials": 8}]}
     )
 
-    workloads: list[MatmulRequest] = Field(min_length=1, fail_fast=True)
+    workloads: list[WorkloadRequest] = Field(min_length=1, fail_fast=True)
     target: str = Field("auto", description="auto, cpu, cuda, cuda:N, sm_90a, or words of a model's name.")
     trials: int | None = Field(None, description="For each workload, stored ones included. 64 unless `time`.")
     time: float | str | None = Field(None, description="For all the workloads: seconds, or as in `3m`.")
@@ -77,12 +96,11 @@ class JobRequest(_Exact):
             )
         if self.trials is not None and self.trials > limits.trials:
             raise InputError(f"a workload may have {limits.trials} trials on this server, not {self.trials}")
-        counts: Counter[Matmul] = Counter()
+        counts: Counter[Workload] = Counter()
         for position, each in enumerate(self.workloads):
             try:
-                counts[Matmul.from_description(each.model_dump(exclude={"count"}, exclude_unset=True))] += (
-                    each.count
-                )
+                given = each.model_dump(exclude={"count"}, exclude_unset=True)
+                counts[KINDS[each.kind].from_description(given)] += each.count
             except InputError as error:
                 raise InputError(f"workloads.{position}: {error}") from None
         settings = self.model_dump(exclude={"workloads", "target", "timeout"})

@@ -3,7 +3,8 @@
 import importlib
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
 from typing import Any, Literal
 
 from metasched.errors import InputError
@@ -25,6 +26,24 @@ def kind_part(kind: str, part: Part) -> Any:
 
 def workload_from_description(description: Mapping[str, Any]) -> Workload:
     return KINDS.get(description.get("kind", Matmul.kind), Matmul).from_description(description)
+
+
+def kind_with(names: Collection[str]) -> Any:
+    """The class that users mean by these fields, where they need not name a kind."""
+    if "m" not in names and any(name in names for name in ("hidden", "inner", "experts")):
+        return Experts
+    return GroupedMatmul if "groups" in names else Matmul
+
+
+def workload_with(kind: Any, values: Mapping[str, Any]) -> Workload:
+    """From options or columns, which may belong to another kind or be too few."""
+    known = {each.name: each.default for each in fields(kind)}
+    if missing := [name for name, default in known.items() if default is MISSING and name not in values]:
+        raise InputError(f"{missing[0]} is missing")
+    if foreign := [name for name in values if name not in known]:
+        raise InputError(f"{kind.__name__} takes no {foreign[0]}")
+    workload: Workload = kind(**values)
+    return workload
 
 
 def as_workload(value: object) -> Workload:

@@ -16,7 +16,7 @@ from made_up import H100, function_workload, store
 from processes import run, run_json
 from servers import Server
 
-from metasched import Database, InputError, Matmul
+from metasched import Database, Experts, GroupedMatmul, InputError, Matmul
 from metasched.database.job_queue import JobQueue
 from metasched.database.job_records import Device
 from metasched.service.client import Client, RequestError, ServiceError, UnavailableError
@@ -100,6 +100,23 @@ def test_equal_requests_share_a_job_however_they_are_spelt(server):
     assert [job["id"] for job in server.client.jobs("queued")] == [other["id"], first.json["id"]]
     named = [post(server, strategy=name).json["id"] for name in ("replay-trace", "Replay_Trace")]
     assert named[0] == named[1]
+
+
+def test_grouped_products_and_experts_are_accepted(server):
+    workloads = [
+        GroupedMatmul(8, 16, 32, 3, "bf16", "f32", "tn", min_m=2, routing=[0, 5, 1]),
+        Experts(range(1, 5), 64, 32, 4, 2, "bf16", "gpt-oss", interleaved=True, bias=True, weights="mxfp4"),
+    ]
+    job = server.client.submit(workloads)
+    unnamed = [
+        {name: value for name, value in each.describe().items() if name != "kind"} for each in workloads
+    ]
+    assert server.ask("POST", "/v1/jobs", {"workloads": unnamed}).json["id"] == job["id"]
+    assert job["id"] != server.client.submit(workloads[:1])["id"]
+    refused = server.ask(
+        "POST", "/v1/jobs", {"workloads": [{"tokens": 1, "hidden": 8, "inner": 8, "experts": 4}]}
+    )
+    assert refused.status == 422 and refused.json["detail"].startswith("workloads.0.top_k:")
 
 
 def test_every_field_of_a_matmul_is_accepted(server):
