@@ -38,12 +38,12 @@ def _request_for(kind: Any, summary: str) -> Any:
         )
         for each in fields(kind)
     }
+    own["kind"] = Literal[kind.kind], kind.kind
     model = create_model(
         kind.__name__,
         __base__=_Exact,
         __doc__=f"{summary}, as `metasched.{kind.__name__}` takes it.",
         **own,
-        kind=(Literal[kind.kind], kind.kind),
         count=(int, Field(1, ge=1, le=2**40, description="Its weight when workloads share `time`.")),
     )
     return Annotated[model, Tag(kind.__name__)]

@@ -41,7 +41,7 @@ class Settings:
 
 def is_experts(module: Any) -> bool:
     """transformers gives these to every module whose implementation can be chosen."""
-    return {"has_gate", "has_bias", "is_transposed", "config"} <= vars(module).keys()
+    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
 
 
 def _gate_of(module: Any) -> tuple[str, bool] | None:
@@ -210,7 +210,12 @@ class _RegisterOnImport:
         spec: Any = PathFinder.find_spec(name, path) if name == _REGISTRY else None
         if spec is not None:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or _register(module)
+
+            def execute_and_register(module: Any) -> None:
+                execute(module)
+                _register(module)
+
+            spec.loader.exec_module = execute_and_register
         return spec
 
 
