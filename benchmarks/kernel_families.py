@@ -29,7 +29,7 @@ TRAITS = (
     "transpose",
     "transpose_on_load",
 )
-CLUSTERS = ("cluster_rows", "cluster_columns", "split_k")
+CLUSTERS = ("cluster_rows", "cluster_columns", "split_k", "global_split")
 WORKLOADS = {
     "hopper": [
         Matmul(200, 136, 520, batch=80, dtype="bf16", layout="nt", epilogue="bias+gelu"),

@@ -21,6 +21,8 @@ _PARENTS = 24
 _NEAREST_SHAPES = 3
 # What each kernel already in a batch adds to the score of another from its trace: about two percent.
 _CROWDING = 0.02
+# The same for another of its family, which a space may name among its features.
+_FAMILY_CROWDING = 0.004
 _REAL_GAIN = 0.995  # smaller steps are within the noise of screening
 
 
@@ -56,6 +58,7 @@ class Evolutionary(WindowedStrategy):
         self._breeder, self._sampler = Breeder(context), Sampler(context, max_fail_count=100)
         self._model = CostModel(context.target, shipped_prior(context.target.arch))
         self._observations = list(context.history)
+        self._families: dict[int, float | None] = {}
 
     def learn(self, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         self._sampler.settle()
@@ -110,7 +113,7 @@ class Evolutionary(WindowedStrategy):
         generation = [*proven, *(breeder.draw(chance) for _ in range(self.population))]
         for _ in range(self.generations + 1):
             scores |= self._score([genome for genome in dict.fromkeys(generation) if genome not in scores])
-            if not (parents := [*proven, *_spread_out(scores)[: _PARENTS - len(proven)]]):
+            if not (parents := [*proven, *self._spread_out(scores)[: _PARENTS - len(proven)]]):
                 return []
             generation = [
                 breeder.mutate(chance.choice(parents), chance)
@@ -118,9 +121,21 @@ class Evolutionary(WindowedStrategy):
                 else breeder.cross(chance.choice(parents), chance.choice(parents), chance)
                 for _ in range(self.population)
             ]
-        return _spread_out(
+        return self._spread_out(
             {genome: score for genome, score in scores.items() if breeder.key(genome) not in known}
         )
+
+    def _spread_out(self, scores: dict[Genome, float]) -> list[Genome]:
+        """By score, but a batch of near twins would teach little."""
+        designs, families, crowded = Counter[int](), Counter[float | None](), {}
+        for genome in sorted(scores, key=scores.__getitem__):
+            family = self._families[genome.design]
+            crowding = _CROWDING * designs[genome.design] + _FAMILY_CROWDING * families[family]
+            crowded[genome] = scores[genome] + crowding
+            # Twins that are pushed back anyway must not hold back the rest of their family.
+            families[family] += family is not None and not designs[genome.design]
+            designs[genome.design] += 1
+        return sorted(crowded, key=crowded.__getitem__)
 
     def _score(self, genomes: list[Genome]) -> dict[Genome, float]:
         workload, rows = self._workload, {}
@@ -128,17 +143,8 @@ class Evolutionary(WindowedStrategy):
             space, decisions = self._breeder.design(genome).space, self._breeder.decisions(genome)
             if self._model.knows(space.name) and not space.reject(workload, self._target, decisions):
                 rows[genome] = kernel_features(workload, self._target, space, decisions)
+                self._families[genome.design] = rows[genome].get("family")
         return dict(zip(rows, self._model.predict(list(rows.values())).tolist(), strict=True)) if rows else {}
-
-
-def _spread_out(scores: dict[Genome, float]) -> list[Genome]:
-    """By score, but a batch of near twins would teach little."""
-    taken: Counter[int] = Counter()
-    crowded = {}
-    for genome in sorted(scores, key=scores.__getitem__):
-        crowded[genome] = scores[genome] + _CROWDING * taken[genome.design]
-        taken[genome.design] += 1
-    return sorted(crowded, key=crowded.__getitem__)
 
 
 def _fastest(observations: Iterable[Observation], count: int) -> list[Observation]:

@@ -20,6 +20,9 @@ _ERFC_EXPONENT = (
     -0.918328647,
     -1.62791373,
 )
+# The normal distribution's tail beyond t is 2 ** q(t), where q falls for ever. gelu is then within 6e-7.
+_TAIL_EXPONENT = (-0.000495731754, 0.00725309849, -0.0522813514, -0.459459868, -1.15104704, -1.0)
+_TAIL_VANISHES = 16.0
 _ERF_SATURATES = 4.0
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
 _EXP2_DEGREE = 6  # of Taylor's series on [-1/2, 1/2]: within 2e-7
@@ -45,6 +48,12 @@ def erf(x: Any, exp2: Function) -> Any:
     size = tirx.min(tirx.abs(x), _single(_ERF_SATURATES))
     magnitude = _single(1) - exp2(_polynomial(_ERFC_EXPONENT, size) * size)
     return _as("float32", _as("uint32", magnitude) | (_as("uint32", x) & tirx.const(1 << 31, "uint32")))
+
+
+def gelu(x: Any, exp2: Function, relu: Function) -> Any:
+    """A third fewer instructions than the way through `erf`."""
+    size = tirx.min(tirx.abs(x), _single(_TAIL_VANISHES))
+    return relu(x) - size * exp2(_polynomial(_TAIL_EXPONENT, size))
 
 
 def sigmoid(x: Any, exp2: Function, reciprocal: Function) -> Any:

@@ -1,52 +1,14 @@
 """A warp's sums in the layout that `mma` and `wgmma` share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tvm import tirx
-from tvm.script import tirx as script
-
-from metasched.codegen.emit import WARP, Expr, assign, cast, registers, unrolled, variable
+from metasched.codegen.emit import Expr, assign, cast, registers, unrolled
 from metasched.codegen.output import Output
 from metasched.codegen.tile_scheduler import Tile
-from metasched.codegen.values import load_words, unpack
-from metasched.integers import ceil_div
-from metasched.workload import Operand
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
-
-
-class HeldRow:
-    """A tile's part of a row vector such as the bias, loaded before the main loop so that no store waits.
-
-    Its words are dealt out to the lanes of each warp, which takes only a few registers.
-    """
-
-    @staticmethod
-    def takes(operand: Operand) -> bool:
-        return operand.rank == 1 and operand.dtype.size in (2, 4) and operand.columns % 2 == 0
-
-    def __init__(self, operand: Operand, output: Output, tile: Tile, columns: int) -> None:
-        self.operand, self.lane, self.per_word = operand, output.thread.lane, 4 // operand.dtype.size
-        count = ceil_div(columns, WARP * self.per_word)
-        self.words = registers("held", count, "uint32")
-        for index in range(count):
-            column = tile.column + (index * WARP + self.lane) * self.per_word
-            at = output.address(operand, tile, 0, tirx.min(column, operand.columns - self.per_word))
-            assign(self.words[index], load_words("global", at, 4)[0])
-
-    def run(self, group: Expr) -> list[Expr]:
-        """This lane's two elements in one group of columns."""
-        first, count = group * (FRAGMENT_COLUMNS // self.per_word), 2 // self.per_word
-        owners = [first % WARP + self.lane % 4 * count + index for index in range(count)]
-        words = [
-            variable(
-                "word", script.tvm_warp_shuffle(0xFFFFFFFF, self.words[first // WARP], owner, WARP, WARP)
-            )
-            for owner in owners
-        ]
-        return unpack(words, self.operand.dtype, 2)
 
 
 @dataclass(frozen=True)
@@ -100,8 +62,13 @@ class Fragments:
         with unrolled("i", self.count) as index:
             assign(self.values[index], operation(self.values[index], other.values[index]))
 
-    def finished(self, output: Output, tile: Tile, held: Sequence[HeldRow] = ()) -> Self:
-        """Applies the epilogue. All its loads come before any store, so that they can overlap."""
+    def finished(
+        self, output: Output, tile: Tile, held: Mapping[str, Callable[[Expr], list[list[Expr]]]] | None = None
+    ) -> Self:
+        """Applies the epilogue. All its loads come before any store, so that they can overlap.
+
+        `held` gives the runs of operands that are in registers already, for a group of columns.
+        """
         epilogue, lane = output.epilogue, output.thread.lane
         if not epilogue.steps:
             return self
@@ -109,7 +76,7 @@ class Fragments:
         done = self.allocate("finished", epilogue.dtype.name, self.blocks, columns, self.block_step)
         with unrolled("group", self.groups) as group:
             column = self.column(tile, lane, group)
-            at_hand = {row.operand.name: row.run(group) for row in held}
+            at_hand = {name: runs(group) for name, runs in (held or {}).items()}
             results = output.finish(tile, self.rows(tile, lane), column, self.runs(group), at_hand)
             for block in range(self.blocks):
                 values = results[2 * block] + results[2 * block + 1]

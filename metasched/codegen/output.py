@@ -22,6 +22,9 @@ from metasched.codegen.values import (
 )
 from metasched.integers import ceil_div
 from metasched.workload import DType, Operand, Step
+from metasched.workload.epilogue import Op
+
+_DIRECT_GELU = Step(Op("gelu", lambda functions, x: functions.gelu(x)))
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,15 @@ class Epilogue:
     c: Operand  # where the results go
     relu_on_store: bool = False  # a last step that `steps` leaves out
 
-    def with_relu_on_store(self) -> Self:
-        """Moves a final relu into the conversion to a 16-bit float, where it costs no instruction."""
-        free = (
-            self.steps
-            and self.steps[-1].op.name == "relu"
-            and self.c.dtype.is_float
-            and self.c.dtype.size == 2
+    def lean(self) -> Self:
+        """The same in fewer instructions: gelu takes a formula of its own, and a final relu costs none."""
+        steps = tuple(
+            _DIRECT_GELU if step.op.name == "gelu" and self.dtype.name == "float32" else step
+            for step in self.steps
         )
-        return replace(self, steps=self.steps[:-1], relu_on_store=True) if free else self
+        if steps and steps[-1].op.name == "relu" and self.c.dtype.is_float and self.c.dtype.size == 2:
+            return replace(self, steps=steps[:-1], relu_on_store=True)
+        return replace(self, steps=steps)
 
     def pack(self, values: Sequence[Expr]) -> list[Expr]:
         """The words to store for finished values."""
@@ -88,13 +91,13 @@ class Output:
         rows: Sequence[Expr],
         column: Expr,
         sums: Sequence[Sequence[Expr]],
-        at_hand: Mapping[str, list[Expr]] | None = None,
+        at_hand: Mapping[str, list[list[Expr]]] | None = None,
     ) -> list[list[Expr]]:
-        """Applies the epilogue to one run in each of `rows`. Row vectors may be `at_hand` as runs already."""
-        loaded = {name: [run] * len(rows) for name, run in (at_hand or {}).items()}
+        """Applies the epilogue to one run in each of `rows`. An operand's runs may be `at_hand` already."""
+        loaded = dict(at_hand or {})
         for operand in self.epilogue.operands:
             if operand.name not in (at_hand or {}):
-                loaded[operand.name] = self._load(operand, tile, rows, column, len(sums[0]))
+                loaded[operand.name] = self.load_runs(operand, tile, rows, column, len(sums[0]))
         functions = GpuMath(self.epilogue.dtype)
         return [
             [
@@ -106,7 +109,7 @@ class Output:
             for r, run in enumerate(sums)
         ]
 
-    def _load(
+    def load_runs(
         self, operand: Operand, tile: Tile, rows: Sequence[Expr], column: Expr, count: int
     ) -> list[list[Expr]]:
         length = self.vector_length(operand, count)

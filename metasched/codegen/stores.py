@@ -1,5 +1,6 @@
 """The ways in which a warp writes its fragments to C."""
 
+from dataclasses import replace
 from itertools import chain
 
 from metasched.codegen.emit import (
@@ -23,6 +24,7 @@ from metasched.codegen.values import VECTOR_BYTES, load_words, store_words
 from metasched.workload import DType, Operand
 
 OUTPUT_MAP = "c_map"
+TRANSPOSED_ROW_BYTES = 2 * FRAGMENT_ROWS
 
 
 def store_directly(fragments: Fragments, output: Output, tile: Tile) -> None:
@@ -49,6 +51,14 @@ def plain_staging_columns(c: Operand, columns: int) -> int:
         return 0
     parts = [part for part in range(40, columns + 1, FRAGMENT_COLUMNS) if columns % part == 0 and part % 32]
     return max((part for part in parts if part <= 128), default=min(parts, default=0))
+
+
+def transposed_staging_columns(c: Operand, columns: int) -> int:
+    """The columns of a `TransposedStore`'s buffer; 0 if it cannot store this output."""
+    if c.dtype.size != 2 or not tma_can_store(c):
+        return 0
+    parts = [part for part in range(min(columns, 40), columns + 1, FRAGMENT_COLUMNS) if columns % part == 0]
+    return max((part for part in parts if part <= 128), default=columns)
 
 
 def tma_can_store(c: Operand) -> bool:
@@ -147,3 +157,25 @@ class StagedStore:
                 place = corner.row + row, corner.column + byte // self.dtype.size
                 with when(self.output.inside(corner, *place)):
                     store_words("global", self.output.address(c, corner, *place), words, width)
+
+
+class TransposedStore(StagedStore):
+    """For `swap_ab`, with 16-bit outputs and TMA. A warp's 16 rows become 32 bytes in each of C's rows."""
+
+    def __init__(self, output: Output, memory: Expr, columns: int, buffers: int, policy: Expr = None) -> None:
+        super().__init__(
+            output, memory, columns, buffers, True, policy, columns * output.epilogue.c.dtype.size
+        )
+
+    def _fill(self, buffer: Expr, fragments: list[list[Expr]]) -> None:
+        lane = self.lane
+        for first in range(0, len(fragments), 2):
+            words = self.output.epilogue.pack(list(chain(*fragments[first : first + 2])))
+            row = (first + lane // 16) * FRAGMENT_COLUMNS + lane % 8
+            at = buffer + u32(
+                swizzle(row * TRANSPOSED_ROW_BYTES + lane // 8 % 2 * VECTOR_BYTES, TRANSPOSED_ROW_BYTES)
+            )
+            ptx(f"stmatrix.sync.aligned.m8n8.x{len(words)}.trans.shared.b16", at, *words)
+
+    def _send(self, buffer: Expr, corner: Tile) -> None:
+        super()._send(buffer, replace(corner, row=corner.column, column=corner.row))

@@ -102,10 +102,13 @@ def group_choices(rows: int, columns: int, in_flight: int) -> dict[int, float]:
 
 @contextmanager
 def tile_of_block(
-    order: TileOrder, shape: tuple[int, int], thread: Thread, valid_rows: Expr
+    order: TileOrder, shape: tuple[int, int], thread: Thread, valid_rows: Expr, repeated: bool = False
 ) -> Iterator[Tile]:
-    """Schedules a grid with a block for every tile. A block past a run-time M does nothing."""
-    group, row, column = order.locate(thread.block)
+    """Schedules a grid with a block for every tile. A block past a run-time M does nothing.
+
+    A `repeated` grid goes through the tiles once for each part of K.
+    """
+    group, row, column = order.locate(thread.block % order.count if repeated else thread.block)
     tile = Tile(group, row * shape[0], column * shape[1], valid_rows)
     with when(isinstance(valid_rows, int) or tile.row < valid_rows):
         yield tile

@@ -95,6 +95,12 @@ class GpuMath(TirMath):
     def erf(self, x: Expr) -> Expr:
         return fast_math.erf(self.named(x), _exp2) if self.dtype == "float32" else super().erf(x)
 
+    def gelu(self, x: Expr) -> Expr:
+        """For float32 only."""
+        return fast_math.gelu(
+            self.named(x), _exp2, lambda y: ptx_value("max.NaN.f32", "float32", y, self.constant(0))
+        )
+
     def sigmoid(self, x: Expr) -> Expr:
         return fast_math.sigmoid(x, _exp2, _reciprocal) if self.dtype == "float32" else super().sigmoid(x)
 

@@ -122,8 +122,10 @@ def test_keys_and_names_are_as_recorded(db):
     assert stored_keys(ENTRIES, db) == [entry["keys"] for entry in ENTRIES]
 
 
-def test_every_built_in_space_is_recorded():
-    assert {entry["space"] for entry in ENTRIES} == set(SPACES)
+def test_every_space_of_a_recorded_workload_is_recorded():
+    workloads = set(map(workload_of, ENTRIES))
+    suited = {name for name, space in SPACES.items() if any(map(space.suits, workloads))}
+    assert {entry["space"] for entry in ENTRIES} == suited
 
 
 # The rest records new entries.
@@ -137,12 +139,14 @@ LARGE = [
     Matmul(2, 28672, 4096, dtype="bf16", layout="nt"),
     Matmul(2048, 2048, 2048, layout="nt"),
     Matmul(2048, 2048, 2048, dtype="f64", layout="tn"),
+    Matmul(400, 512, 8192, dtype="bf16", layout="nt", epilogue="bias+gelu"),
     Matmul(46401, 46403, 1100, dtype="f16"),
 ]
 # These decisions choose between pieces of code, so every pair of them is recorded together.
 BRANCHING = {
     *("swap", "pingpong", "split_k", "cluster_rows", "cluster_columns", "staging", "promote", "skew"),
     *("lookahead", "overlap", "long_k", "transpose", "pack_rows", "pack_columns"),
+    *("stream_k", "global_split", "store_columns", "trim", "lean_epilogue", "transpose_on_load"),
 }
 
 
@@ -162,7 +166,7 @@ def traits(entry):
     if space in GPU_SPACES:
         found |= {(name, min(value, 3)) for name, value in decisions.items()}
     found |= {(entry["target"], workload.in_type.size)} if space == "mma" else set()
-    off = {"split_k": 1, "cluster_rows": 1, "cluster_columns": 1}
+    off = {"split_k": 1, "cluster_rows": 1, "cluster_columns": 1, "global_split": 1}
     chosen = {name for name in BRANCHING & decisions.keys() if decisions[name] != off.get(name, 0)}
     pairs = itertools.product(chosen, chosen | flags | {workload.layout} if space in GPU_SPACES else chosen)
     return {(space, trait) for trait in (*found, *pairs)}

@@ -5,6 +5,7 @@ import random
 import statistics
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tir_functions
 from planted import Planted
@@ -17,6 +18,7 @@ from metasched.strategies import Evolutionary, Observation, ReplayTrace, TuneCon
 from metasched.strategies.cost_model import CostModel, shipped_prior
 from metasched.strategies.features import kernel_features
 from metasched.strategies.genomes import Breeder
+from metasched.strategies.trees import Trees, feature_matrix, import_xgboost
 from metasched.target import generic_gpu
 from metasched.tuning.history import history as history_of
 from metasched.tuning.options import SearchOptions
@@ -158,6 +160,7 @@ def test_it_is_the_default_where_it_has_a_prior_and_then_fills_a_count_of_trials
     assert (
         chosen(HOPPER, time="3m") == chosen(HOPPER, 40, strategy="evolutionary") == ("evolutionary", 96, 16)
     )
+    assert chosen(HOPPER, 14, time="10s") == ("evolutionary", 96, 28)
     assert chosen(HOPPER, 40) == chosen(HOPPER, trials_per_iter=40) == ("evolutionary", None, 40)
     assert {
         chosen(cpu),
@@ -177,3 +180,23 @@ def test_stored_decisions_that_this_release_does_not_know_teach_nothing(context)
         learnt = history_of(TuningTask(WORKLOAD, HOPPER, database, None, None, {}))
     assert [each.decisions for each in learnt] == [candidate.decisions]
     assert len(search(Evolutionary(), replace(context, history=learnt), 4)) == 4
+
+
+def test_trees_predict_what_xgboost_does_and_add_up(tmp_path):
+    xgboost, chance, models, expected = import_xgboost(), random.Random(0), [], 0
+    rows = [{name: chance.random() for name in "abcd" if chance.random() < 0.8} for _ in range(300)]
+    for names in (["a", "c", "d"], ["b", "c"]):
+        matrix = feature_matrix(rows, names)
+        data = xgboost.DMatrix(matrix, np.nan_to_num(matrix, nan=2).prod(axis=1))
+        booster = xgboost.train({"base_score": 0.0, "nthread": 1}, data, 10)
+        models.append(Trees.of(names, booster))
+        expected += booster.inplace_predict(matrix)
+    models[0].plus(models[1]).save(tmp_path / "trees")
+    np.testing.assert_allclose(Trees.load(tmp_path / "trees").predict(rows), expected, atol=1e-5)
+
+
+def test_a_first_batch_tries_both_ways_to_cut_few_tiles_through_the_workspace():
+    few = TuneContext.create(Matmul(512, 512, 16384, dtype="bf16", layout="nt"), HOPPER, ["hopper"])
+    batch = search(Evolutionary(exploration=0), few, 28, timer=lambda _: 1.0, batch=28)
+    for name, off in (("global_split", 1), ("stream_k", 0)):
+        assert any(each.decisions[name] > off for each in batch), name

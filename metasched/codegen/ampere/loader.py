@@ -102,8 +102,9 @@ class Ring:
     thread: Thread
     stage: Stage
     stages: int
-    steps: int
+    steps: Expr
     loaders: Mapping[str, AsyncLoader | TransposingLoader]  # by the name of their buffer
+    first_step: Expr = 0
 
     def addresses(self, step: Expr) -> dict[str, Expr]:
         """Where each buffer of a step lies."""
@@ -124,7 +125,7 @@ class Ring:
     def _request(self, step: Expr) -> None:
         with when(step < self.steps):
             for name, address in self.addresses(step).items():
-                self.loaders[name].load(step, address)
+                self.loaders[name].load(self.first_step + step, address)
         ptx("cp.async.commit_group")  # even an empty group, so that the count below always holds
 
     def await_oldest(self) -> None:

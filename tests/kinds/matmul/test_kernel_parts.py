@@ -47,6 +47,38 @@ CASES = {
         half(250, 500, 1000, epilogue="bias"),
         WIDE | {"staging": 0, "split_k": 3, "push": 1},
     ),
+    "split of clusters": (
+        "hopper",
+        half(390, 500, 3000, epilogue="bias"),
+        WIDE | {"global_split": 7, "cluster_rows": 2},
+    ),
+    "split of a range": (
+        "hopper",
+        half(300, 200, 200, dtype="int8", min_m=1),
+        {"global_split": 2, "prefetch": 2},
+    ),
+    "split past one wave": ("hopper", half(700, 900, 500, batch=2), {"global_split": 3, "stages": 12}),
+    "split multiply-adds": ("fma", Matmul(100, 150, 333, layout="nt", min_m=1), {"global_split": 4}),
+    "split mma": (
+        "mma",
+        half(17, 300, 1000, accumulate=True),
+        {"global_split": 5, "overlap": 1, "staging": 1},
+    ),
+    "transposed store": (
+        "hopper",
+        half(500, 200, 128, batch=2, epilogue="bias+gelu"),
+        {"swap": 1, "blocks": 2, "tile_columns": 168, "staging": 2, "store_columns": 56, "lean_epilogue": 1},
+    ),
+    "transposed store of a range": (
+        "hopper",
+        half(5, 1000, 512, dtype="bf16", min_m=1),
+        {"swap": 1, "tile_columns": 8, "staging": 1, "store_columns": 8, "stream_k": 1},
+    ),
+    "lean gelu": (
+        "hopper",
+        half(64, 64, 16, out_dtype="f32", epilogue="scale(4)+gelu"),
+        {"lean_epilogue": 1},
+    ),
     "pushed to few": ("hopper", half(9, 700, 2000), {"swap": 1, "tile_columns": 16, "split_k": 8, "push": 1}),
     "pushed in a range": (
         "hopper",
@@ -73,12 +105,11 @@ CASES = {
     "fp8": ("mma", half(200, 136, 3000, dtype="fp8", epilogue="bias"), {"overlap": 1, "staging": 1}),
     "fp8 copied first": ("mma", half(33, 67, 45, dtype="fp8", layout="tn"), {}),
     "both transposed": ("fma", Matmul(131, 70, 203, layout="nt", min_m=1), {}),
-    "96 rows": ("fma", Matmul(200, 130, 64, batch=3), {"warp_rows": 96, "lanes_down": 8}),
-    "96 rows along K": ("fma", Matmul(200, 130, 64), {"warp_rows": 96, "transpose_on_load": 0}),
+    "one transposed": ("fma", Matmul(200, 130, 64, batch=3), {"warp_rows": 64, "lanes_down": 8}),
     "copied in blocks": (
         "fma",
         Matmul(203, 131, 100, layout="nt", min_m=2),
-        {"warp_rows": 96, "transpose_on_load": 0, "transpose": 1, "block_copy": 1},
+        {"transpose_on_load": 0, "transpose": 1, "block_copy": 1},
     ),
     "bytes copied in blocks": (
         "hopper",
@@ -95,7 +126,7 @@ CASES = {
         half(200, 400, 64, batch=2, epilogue="bias+relu"),
         {"blocks": 2, "tile_columns": 136, "staging": 1, "store_columns": 136, "lean_epilogue": 1},
     ),
-    "96 columns": ("fma", Matmul(64, 400, 100, dtype="int32", layout="tt"), {"warp_columns": 96}),
+    "integers transposed": ("fma", Matmul(64, 400, 100, dtype="int32", layout="tt"), {"warp_columns": 64}),
 }
 
 

@@ -1,37 +1,42 @@
 """Assembles a `cp.async` kernel: a block for each tile, whose warps all load and multiply."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from metasched.codegen.ampere.fma import FmaOrder, WarpFma
 from metasched.codegen.ampere.loader import AsyncLoader, Ring, TransposingLoader
 from metasched.codegen.ampere.main_loop import multiply_overlapped, multiply_stages
 from metasched.codegen.ampere.mma import DoubleReader, MatrixReader, WarpMma, WarpSmallDoubleMma, cleared_sums
 from metasched.codegen.emit import Expr, Grid, Thread, await_previous_kernel, build_kernel, sync_block
+from metasched.codegen.exchange import Part
 from metasched.codegen.output import Output
 from metasched.codegen.shared_tile import SharedTile, TransposedTile
 from metasched.codegen.stores import StagedStore, store_directly
+from metasched.codegen.stream_k import split_steps
 from metasched.codegen.tile_scheduler import Tile, tile_of_block
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.async_copy.plan import Plan
 from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
+from metasched.runtime.artifact import WORKSPACE
 from metasched.spaces.base import Program
 
 
 def async_copy_program(plan: Plan, name: str) -> Program:
     def body(thread: Thread) -> None:
         with tile_of_block(
-            plan.order, (plan.tile_m, plan.tile_n), thread, thread.rows(plan.workload.m)
+            plan.order, (plan.tile_m, plan.tile_n), thread, thread.rows(plan.workload.m), bool(plan.exchange)
         ) as tile:
             _compute(plan, thread, tile)
 
     grid = Grid(
-        plan.order.count,
+        plan.blocks,
         plan.threads,
         plan.shared_bytes,
         blocks_per_sm=plan.blocks_per_sm,
         dependent=bool(plan.pdl),
     )
-    kernel = build_kernel(grid, parameters_of(plan.workload, plan.inputs.workspace_bytes), [], body)
+    kernel = build_kernel(grid, parameters_of(plan.workload, plan.workspace_bytes), [], body)
     functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
-    return Program(functions, "tirx", workspace_bytes=plan.inputs.workspace_bytes)
+    return Program(functions, "tirx", workspace_bytes=plan.workspace_bytes)
 
 
 def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
@@ -49,7 +54,12 @@ def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
         "a": loader(plan.stage.buffers["a"], tile.row),
         "b": loader(plan.stage.buffers["b"], tile.column),
     }
-    ring = Ring(thread, plan.stage, plan.stages, plan.steps, loaders)
+    first_step, steps = (
+        split_steps(plan.steps, plan.global_split, thread.block // plan.order.count)
+        if plan.exchange
+        else (0, plan.steps)
+    )
+    ring = Ring(thread, plan.stage, plan.stages, steps, loaders, first_step)
     output = Output(epilogue_of(plan.workload), thread, False, plan.reach)
     (_on_tensor_cores if plan.tensor_cores else _on_cuda_cores)(
         plan, ring, corner, output, tile.moved(*corner)
@@ -61,19 +71,30 @@ def _on_cuda_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Ou
     warp = WarpFma(plan.stage, ring.thread.lane, corner, (plan.warp_rows, plan.warp_columns), order)
     await_previous_kernel(plan.pdl)
     multiply_stages(ring, warp)
-    warp.store(output, mine)
+    with _completed(plan, ring.thread, warp.sums):
+        warp.store(output, mine)
 
 
 def _on_tensor_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
     warp = _warp_mma(plan, ring.thread.lane, corner)
     await_previous_kernel(plan.pdl)
     (multiply_overlapped if plan.overlap else multiply_stages)(ring, warp)
-    finished = warp.sums.finished(output, mine)
-    if plan.staging:
-        sync_block()  # the staging buffers lie over the stages
-        StagedStore(output, ring.thread.shared, plan.warp_columns, 1, hopper=False).store(finished, mine)
-    else:
-        store_directly(finished, output, mine)
+    with _completed(plan, ring.thread, warp.sums.values):
+        finished = warp.sums.finished(output, mine)
+        if plan.staging:
+            sync_block()  # the staging buffers lie over the stages
+            StagedStore(output, ring.thread.shared, plan.warp_columns, 1, hopper=False).store(finished, mine)
+        else:
+            store_directly(finished, output, mine)
+
+
+def _completed(plan: Plan, thread: Thread, sums: Expr) -> AbstractContextManager[None]:
+    """Where K is split, only the block that sums a tile's last steps stores it."""
+    if not plan.exchange:
+        return nullcontext()
+    earlier, tiles = plan.global_split - 1, plan.order.count
+    part = Part(thread.block >= earlier * tiles, earlier, tiles)
+    return plan.exchange.completed(thread, thread.addresses[WORKSPACE], sums, part)
 
 
 def _warp_mma(plan: Plan, lane: Expr, corner: tuple[Expr, Expr]) -> WarpMma:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from metasched.codegen.emit import WARP
+from metasched.codegen.exchange import Exchange
 from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, TransposedTile
@@ -44,6 +45,7 @@ class Plan:
     transpose: int = 0  # multiply-add: inputs along K are copied, so that a lane holds one k at a time
     transpose_on_load: int = 0  # multiply-add: the same without a copy
     block_copy: int = 0  # the copy kernel transposes blocks in registers
+    global_split: int = 1  # blocks that each sum a part of K, and add up through the workspace
 
     @property
     def threads(self) -> int:
@@ -75,6 +77,19 @@ class Plan:
     def order(self) -> TileOrder:
         rows, columns = ceil_div(self.workload.m, self.tile_m), ceil_div(self.workload.n, self.tile_n)
         return TileOrder(self.workload.batch, rows, columns, self.group)
+
+    @property
+    def blocks(self) -> int:
+        return self.order.count * self.global_split
+
+    @property
+    def exchange(self) -> Exchange | None:
+        sums = (self.threads, self.sum_registers, self.workload.accumulator)
+        return Exchange(self.inputs.workspace_bytes, self.blocks, *sums) if self.global_split > 1 else None
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.inputs.workspace_bytes + (self.exchange.byte_count if self.exchange else 0)
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -121,8 +136,12 @@ class Plan:
             return "the stages do not fit in shared memory"
         if self.transpose and self.transpose_on_load:
             return "the copies leave nothing to transpose"
+        if self.global_split > min(self.steps, WARP) or (
+            self.exchange and self.workload.accumulator.size != 4
+        ):
+            return "a split needs 32-bit sums, and a step and a lane for every part"
         if self.pdl and self.target.sm < 90:
             return "dependent launch needs sm_90"
-        if self.order.count > MAX_TILES:
+        if self.blocks > MAX_TILES:
             return "too many tiles"
         return None

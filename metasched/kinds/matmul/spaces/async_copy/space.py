@@ -20,17 +20,27 @@ from metasched.spaces.sampling_weights import evenly, favour_fastest
 from metasched.target import Target
 from metasched.workload import Matmul
 
-_GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm")
-_LONGEST_LOOP = 3072  # multiply-adds; more take seconds to compile
+_GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm", "global_split")
+_SPLITS = (2, 3, 4, 6, 8, 12)
+_LONGEST_LOOP = 2048  # multiply-adds; more take seconds to compile
 
 
 def _has_long_k(workload: Matmul, target: Target) -> bool:
     return workload.in_type.size == 8 and target.sm >= 90
 
 
+def _splits(plan: Plan) -> Iterator[Plan]:
+    """Where the tiles leave multiprocessors idle, forms in which each part still has a few steps."""
+    tiles, cores = plan.order.count, plan.target.cores
+    if tiles < cores and plan.workload.accumulator.size == 4 and not order_is_fixed(plan.workload):
+        most = min(plan.steps // 4, 2 * cores * plan.blocks_per_sm // tiles)
+        yield from (replace(plan, global_split=parts) for parts in _SPLITS if parts <= most)
+
+
 class _AsyncCopySpace(Space):
     tensor_cores: ClassVar[bool]
     sketch_count: ClassVar[int] = 16
+    # The sides must be powers of two, because `SharedTile.moved` relies on it.
     warp_tiles: ClassVar[tuple[tuple[int, int], ...]]
 
     @abstractmethod
@@ -49,9 +59,14 @@ class _AsyncCopySpace(Space):
         return Plan(workload, target, inputs_of(workload, k_major), self.tensor_cores, **decisions)
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
-        estimates = ((plan, self._cycles(plan)) for plan in self._geometries(workload, target))
+        estimates = [(plan, self._cycles(plan)) for plan in self._geometries(workload, target)]
+        # The estimate is rough, so the best whole tiles stay however good the split ones look.
+        whole = favour_fastest((each for each in estimates if not each[0].exchange), self.sketch_count, 10)
+        chosen = {plan: weight / 2 for plan, weight in whole} | dict(
+            favour_fastest(estimates, self.sketch_count, 10)
+        )
         sketches = []
-        for plan, weight in favour_fastest(estimates, self.sketch_count, sharpness=10):
+        for plan, weight in chosen.items():
             deepest = min(5, plan.steps + 1)
             stages = [count for count in range(2, deepest + 1) if not replace(plan, stages=count).obstacle()]
             choices = {
@@ -63,10 +78,12 @@ class _AsyncCopySpace(Space):
                 **self._own_choices(plan),
             }
             fixed = {name: getattr(plan, name) for name in _GEOMETRY}
-            if self._plan(
-                workload, target, fixed | {"transpose": max(choices.get("transpose", [0]))}
-            ).inputs.can_copy_in_blocks:
-                fixed["block_copy"] = 1
+            copying = (
+                replace(plan, inputs=inputs_of(workload, False))
+                if 1 in choices.get("transpose", ())
+                else plan
+            )
+            fixed["block_copy"] = int(copying.inputs.can_copy_in_blocks)
             sketches.append(Sketch(fixed, choices, weight))
         return sketches
 
@@ -78,10 +95,11 @@ class _AsyncCopySpace(Space):
             if down * across > 16 or too_tall or too_wide:
                 continue
             for resident in sorted({1, 2, 3, max(1, 16 // (down * across))}):
-                geometry = dict(zip(_GEOMETRY, (down, across, rows, columns, resident), strict=True))
+                geometry = dict(zip(_GEOMETRY, (down, across, rows, columns, resident, 1), strict=True))
                 plan = self._plan(workload, target, geometry)
                 if not plan.obstacle():
                     yield plan
+                    yield from _splits(plan)
 
     def _cycles(self, plan: Plan) -> float:
         rows, columns = plan.tile_m, plan.tile_n
@@ -90,24 +108,28 @@ class _AsyncCopySpace(Space):
         reading = warps * (plan.warp_rows + plan.warp_columns)  # a row of a stage takes one cycle
         loading = plan.stage_bytes / 40
         step = max(multiplying, reading, loading) + 0.3 * (reading + loading)
-        tiles = ceil_div(plan.order.count, plan.target.cores)
+        tiles = ceil_div(plan.blocks, plan.target.cores)
         resident = min(tiles, plan.blocks_per_sm)
         # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
         idle = max(1, 4 / (warps * resident)) * (1.1 if warps * resident < 8 else 1)
-        return tiles * (plan.steps * step * idle + (1500 + rows * columns / 8) / resident)
+        summing = ceil_div(plan.steps, plan.global_split) * step * idle
+        adding_up = plan.global_split * (600 + rows * columns / 16) if plan.exchange else 0
+        return tiles * (summing + (1500 + rows * columns / 8) / resident) + adding_up
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         if breaks_invariance(self.name, workload, target):
             return OTHER_ORDER
-        if order_is_fixed(workload) and decisions.get("long_k", 0) != _has_long_k(workload, target):
+        plan = self._plan(workload, target, decisions)
+        if order_is_fixed(workload) and (plan.exchange or plan.long_k != _has_long_k(workload, target)):
             return OTHER_ORDER
-        return self._plan(workload, target, decisions).obstacle()
+        return plan.obstacle()
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
         plan = self._plan(workload, target, decisions)
         tile, resident = (plan.tile_m, plan.tile_n), target.cores * plan.blocks_per_sm
-        return tiling_features(workload, target, tile, plan.order.count, resident) | {
-            "steps": plan.steps,
+        return tiling_features(workload, target, tile, plan.blocks, resident) | {
+            "family": plan.global_split > 1,
+            "steps": plan.steps / plan.global_split,
             "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
             "registers": plan.sum_registers + plan.fragment_registers,
             "warps_a_core": plan.threads // WARP * plan.blocks_per_sm,
@@ -119,7 +141,7 @@ class _AsyncCopySpace(Space):
 
 class AsyncMma(_AsyncCopySpace):
     name = "mma"
-    defaults: ClassVar[Decisions] = {"block_copy": 0}
+    defaults: ClassVar[Decisions] = {"block_copy": 0, "global_split": 1}
     tensor_cores = True
     warp_tiles = ((16, 16), (16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64))
 
@@ -150,10 +172,9 @@ class AsyncMma(_AsyncCopySpace):
 class AsyncFma(_AsyncCopySpace):
     name = "fma"
     tensor_cores = False
-    # A side of 96 is three whole boxes, so it keeps `SharedTile.moved` right as powers of two do.
-    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32), (32, 96), (96, 32))
+    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
     sketch_count = 24
-    defaults: ClassVar[Decisions] = {"transpose_on_load": 0, "block_copy": 0}
+    defaults: ClassVar[Decisions] = {"transpose_on_load": 0, "block_copy": 0, "global_split": 1}
 
     def share(self, workload: Matmul, target: Target) -> float:
         """It takes the 32-bit inputs that tensor cores are not allowed to round."""

@@ -3,21 +3,22 @@
 Times are cycles and rates are bytes a cycle. The constants are rounded from a fit to trials on an H200.
 """
 
-from metasched.codegen.hopper.stream_k import most_parts, shared_tiles
 from metasched.codegen.shared_tile import ROW_BYTES
+from metasched.codegen.stream_k import most_parts, shared_tiles
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.hopper.plan import Plan
 from metasched.target import Target
 from metasched.workload import Matmul
 
-_LAUNCH, _CLUSTER_LAUNCH = 2800, 150
+LAUNCH_CYCLES, _CLUSTER_LAUNCH = 2800, 150
 _MEMORY_RATE = 2400  # of the whole device
-_L2_RATE, _FILL_RATE = 75, 140  # into one multiprocessor, and into its shared memory
-_LOAD_LATENCY, _MULTICAST_LATENCY = 1500, 250
-_SHORTEST_STEP = 250  # a stage's barriers and the start of a wgmma
-_STAGED_RATE, _DIRECT_RATE, _PEER_RATE = 32, 5, 16
-_SPLIT_BARRIERS = 400
-_EXCHANGE_LATENCY, _EXCHANGE_RATE = 1000, 128
+_L2_RATE, _FILL_RATE = 80, 90  # into one multiprocessor, and into its shared memory
+_LOAD_LATENCY, _MULTICAST_LATENCY = 900, 200
+_SHORTEST_STEP = 150  # a stage's barriers and the start of a wgmma
+_STAGED_RATE, _DIRECT_RATE, _PEER_RATE = 40, 7, 10
+_SPLIT_BARRIERS, _SPLIT_LATENCY = 300, 330
+_EXCHANGE_LATENCY, _PART_LATENCY, _EXCHANGE_RATE = 700, 300, 48
+_UNSHARED_RATE = 5300  # of the whole L2, when neighbouring blocks read different lines
 
 
 def _slowest(*times: float) -> float:
@@ -28,36 +29,45 @@ def _slowest(*times: float) -> float:
 def least_cycles(workload: Matmul, target: Target) -> float:
     """The time if nothing were wasted. A multiprocessor multiplies 4096 bytes of products a cycle."""
     multiplying = workload.flops / 2 * workload.in_type.size / (4096 * target.cores)
-    return _LAUNCH + max(multiplying, workload.bytes_moved / _MEMORY_RATE)
+    return LAUNCH_CYCLES + max(multiplying, workload.bytes_moved / _MEMORY_RATE)
 
 
 def estimated_cycles(plan: Plan) -> float:
-    waves = ceil_div(plan.order.count, plan.resident_clusters)
+    waves = ceil_div(plan.order.count * plan.global_split, plan.resident_clusters)
     neighbours = ceil_div(
         min(plan.order.count, plan.resident_clusters) * plan.cluster.size, plan.target.cores
     )
-    slabs = ceil_div(ceil_div(plan.workload.k * plan.workload.in_type.size, ROW_BYTES), plan.split_k)
+    slabs = ceil_div(ceil_div(plan.workload.k * plan.workload.in_type.size, ROW_BYTES), plan.parts)
     tiles, summing, storing = waves * neighbours, slabs * _slab_cycles(plan, neighbours), _store_cycles(plan)
     if plan.pingpong or neighbours > 1:
         busy = tiles * max(summing, (summing + storing) / 2) + min(summing, storing)
     else:
         busy = tiles * (summing + storing)
+    passing = _exchange_cycles(plan, plan.global_split) if plan.global_split > 1 else 0
     if plan.stream_k:
-        busy = _stream_k_cycles(plan, summing, storing)
-    start = _LAUNCH + _CLUSTER_LAUNCH * (plan.cluster.size > 1)
-    return start + _slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
+        shared = shared_tiles(plan.order.count, plan.clusters, plan.stream_k)
+        sharers = min(plan.clusters, shared * most_parts(plan.steps))
+        busy = ((plan.order.count - shared) // plan.clusters + shared / sharers) * summing + waves * storing
+        passing = _exchange_cycles(plan, 1 + ceil_div(sharers, shared))
+    passing += _SPLIT_LATENCY * (plan.split_k - 1)
+    working = _slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
+    if plan.stream_k or plan.split_k > 1:
+        working = max(working, _unshared_bytes(plan) / _UNSHARED_RATE)
+    return LAUNCH_CYCLES + _CLUSTER_LAUNCH * (plan.cluster.size > 1) + working + passing
 
 
-def _stream_k_cycles(plan: Plan, summing: float, storing: float) -> float:
-    """A block writes one tile of partial sums, and reads those of every other block that shares a tile."""
-    tiles = plan.order.count
-    shared = shared_tiles(tiles, plan.clusters, plan.stream_k)
-    sharers = min(plan.clusters, shared * most_parts(plan.steps))
-    passing = (1 + ceil_div(sharers, shared)) * (
-        _EXCHANGE_LATENCY + plan.tile_m * plan.tile_n * 4 / _EXCHANGE_RATE
+def _exchange_cycles(plan: Plan, tiles: int) -> float:
+    """The time to write one tile of sums and read the others."""
+    return _EXCHANGE_LATENCY + tiles * (_PART_LATENCY + plan.tile_m * plan.tile_n * 4 / _EXCHANGE_RATE)
+
+
+def _unshared_bytes(plan: Plan) -> float:
+    """What is fetched by blocks whose neighbours are at another place along K."""
+    tiles = (
+        shared_tiles(plan.order.count, plan.clusters, plan.stream_k) if plan.stream_k else plan.order.count
     )
-    whole = (tiles - shared) // plan.clusters
-    return (whole + shared / sharers) * summing + ceil_div(tiles, plan.clusters) * storing + passing
+    rows = sum(min(tile.extent, tile.source.extent) / load.sharers for load, tile in plan.loads)
+    return tiles * plan.cluster.multicast * rows * plan.workload.k * plan.workload.in_type.size
 
 
 def _slab_cycles(plan: Plan, neighbours: int) -> float:
@@ -88,9 +98,13 @@ def _store_cycles(plan: Plan) -> float:
     elements = min(plan.tile_m, plan.extents[0]) * min(plan.tile_n, plan.extents[1])
     rate = _DIRECT_RATE / (1 + plan.swap)
     if plan.staging:
-        rate = _STAGED_RATE * min(1, plan.store_row_bytes / ROW_BYTES) ** 0.5
+        rate = _STAGED_RATE * (0.4 if plan.swap else min(1, plan.store_row_bytes / ROW_BYTES)) ** 0.5
     instructions = sum(2 if step.exact else 14 for step in workload.steps)
     storing = 100 + elements * (workload.out_type.size / rate + instructions / 128)
     if plan.split_k == 1:
         return storing
-    return storing / plan.split_k + _SPLIT_BARRIERS + plan.tile_m * plan.tile_n * 4 / _PEER_RATE
+    return (
+        storing / plan.split_k
+        + _SPLIT_BARRIERS
+        + plan.tile_m * plan.tile_n * 4 / (_PEER_RATE * (1 + plan.push))
+    )

@@ -1,16 +1,19 @@
 """Lists the tiles, clusters and uses of shared memory that could suit a workload."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
 
 from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.hopper.pipeline import WGMMA_ROWS, ConsumerLayout
 from metasched.codegen.inputs import Inputs
-from metasched.codegen.stores import plain_staging_columns, staging_row_bytes, tma_can_store
+from metasched.codegen.shared_tile import ROW_BYTES
+from metasched.codegen.stores import staging_row_bytes, tma_can_store, transposed_staging_columns
+from metasched.codegen.stream_k import MOST_PARTS
 from metasched.integers import ceil_div, round_up
-from metasched.kinds.matmul.spaces.hopper.plan import MAX_UNPROMOTED_SLABS, Plan
+from metasched.kinds.matmul.spaces.hopper.estimate import LAUNCH_CYCLES, least_cycles
+from metasched.kinds.matmul.spaces.hopper.plan import MAX_UNPROMOTED_SLABS, Plan, wants_lean_epilogue
 from metasched.kinds.matmul.spaces.invariance import order_is_fixed
 from metasched.target import Target
 from metasched.workload import Matmul
@@ -20,67 +23,121 @@ _CONSUMER_LAYOUTS = [
     for warpgroups, pingpong in ((1, False), (2, False), (3, False), (2, True))
     for blocks in (1, 2)
 ]
-_CLUSTERS = (  # rows, columns, split_k; more than 8 blocks is not portable
-    *((rows, 1, 1) for rows in (1, 2, 4)),
-    *((1, columns, 1) for columns in (2, 4)),
-    *((1, 1, split) for split in range(2, 9)),
-)
+_MULTICASTS = ((1, 1), (2, 1), (4, 1), (1, 2), (1, 4))
+_SPLITS = list(range(1, 9))  # a cluster of more than 8 blocks is not portable
 _MAX_STAGES = 16
 _DEEPEST_STAGE_BYTES = {2: 64 << 10, 4: 48 << 10}  # by slabs
-_HOPELESS = 1.25  # tiles that take so much longer than the best over several waves are not estimated
+_HOPELESS = 1.3  # times the best first guess
+
+
+@dataclass(frozen=True)
+class _Tile:
+    swap: int
+    layout: ConsumerLayout
+    tile_n: int
+    count: int
+    cycles: float  # a first guess at the time of one
 
 
 def geometries(workload: Matmul, target: Target, inputs: Inputs) -> Iterator[Plan]:
-    in_order = order_is_fixed(workload)
-    promote = workload.in_type.scaled * (MAX_UNPROMOTED_SLABS if in_order else 1)
-    for swap in (0, 1) if workload.m < min(workload.n, 257) else (0,):
-        height, width = (workload.n, workload.m) if swap else (workload.m, workload.n)
-        for layout, tile_n in _tiles(workload.batch, height, width, target.cores, bool(swap)):
-            sizes = (swap, layout.warpgroups, layout.blocks, tile_n, int(layout.pingpong))
-            make = partial(Plan, workload, target, inputs, *sizes, promote=promote)
-            if (base := make()).obstacle():
-                continue
-            for (rows, columns, split), resident in product(_CLUSTERS, (1, 2)):
-                too_many = base.order.count * split > target.cores * resident
-                if (split > 1 and in_order) or (too_many and (split > 1 or rows * columns > 2)):
-                    continue
-                trim = not swap and inputs.a.k_major and round_up(height, 8 * columns) < WGMMA_ROWS
-                plan = make(rows, columns, split, resident, trim=int(trim), push=int(split > 1))
-                if _sensible(plan) and not plan.obstacle():
-                    yield plan
-                    if not in_order and split == 1 and (tile_n % 64 == 0 or tile_n >= width):
-                        yield from _streamed(plan)
+    in_order, cores, tiles = order_is_fixed(workload), target.cores, list(_tiles(workload))
+    splits = [1] if in_order else _SPLITS
 
+    def guess(tile: _Tile, parts: int) -> float:
+        """Plans take time to make, so this rules out most tiles first. With 0 parts, stream-K evens out."""
+        share = (
+            ceil_div(tile.count * parts, cores) / parts if parts else max(tile.count / cores, 1 / MOST_PARTS)
+        )
+        adding_up = 0 if parts == 1 else tile.layout.tile_m * tile.tile_n / 4
+        return max(floor, LAUNCH_CYCLES + share * tile.cycles + adding_up)
 
-def _tiles(batch: int, height: int, width: int, cores: int, swap: bool) -> list[tuple[ConsumerLayout, int]]:
-    # Of the widths that need equally many tiles: the narrowest multiples of 8 and 16, and those of 64,
-    # whose stores fill whole lines.
-    widths = {tile_n for tile_n in (64, 128, 192, 256) if tile_n - 64 < width and not swap}
-    for candidates in (range(256, 0, -8), (*range(256, 16, -16), 24, 16, 8)):
-        widths.update({ceil_div(width, tile_n): tile_n for tile_n in candidates}.values())
-
-    def cost(layout: ConsumerLayout, tile_n: int) -> tuple[int, float]:
-        """The tiles, and the time of their waves. A small tile is bound by its loads."""
-        count = batch * ceil_div(height, layout.tile_m) * ceil_div(width, tile_n)
-        waves = ceil_div(count, cores) if tile_n % 64 else max(1, count / cores)  # stream-K evens them out
-        return count, waves * max(layout.tile_m * tile_n, 56 * (layout.tile_m + tile_n))
-
-    costs = {
-        (layout, tile_n): cost(layout, tile_n)
-        for tile_n, layout in product(sorted(widths), _CONSUMER_LAYOUTS)
-        if layout.tile_m - WGMMA_ROWS < height
-    }
     # The largest tiles may not fit in registers, so they set no standard.
-    least = min(time for (layout, tile_n), (_, time) in costs.items() if layout.tile_m * tile_n <= 128 * 128)
-    return [tile for tile, (count, time) in costs.items() if count <= 2 * cores or time <= _HOPELESS * least]
+    floor, small = (
+        least_cycles(workload, target),
+        [t for t in tiles if t.layout.tile_m * t.tile_n <= 128 * 128],
+    )
+    limit = _HOPELESS * min(
+        guess(tile, parts) for tile in small for parts in splits if parts == 1 or tile.count * parts <= cores
+    )
+    for tile in tiles:
+        hopeful = [
+            parts
+            for parts in splits
+            if (parts == 1 or tile.count * parts <= 2 * cores) and guess(tile, parts) <= limit
+        ]
+        if hopeful or (not in_order and tile.tile_n % 64 == 0 and guess(tile, 0) <= limit):
+            yield from _arrangements(workload, target, inputs, tile, hopeful)
 
 
-def _streamed(plan: Plan) -> Iterator[Plan]:
-    """Stream-K forms of a plan whose last wave is partial."""
+def _tiles(workload: Matmul) -> Iterator[_Tile]:
+    slabs = ceil_div(workload.k * workload.in_type.size, ROW_BYTES)
+    for swap in (0, 1) if _worth_swapping(workload) else (0,):
+        height, width = (workload.n, workload.m) if swap else (workload.m, workload.n)
+        # Of the widths that need equally many tiles: the narrowest multiples of 8 and 16, and those of 64,
+        # whose stores fill whole lines.
+        widths = {tile_n for tile_n in (64, 128, 192, 256) if tile_n - 64 < width and not swap}
+        for candidates in (range(256, 0, -8), (*range(256, 16, -16), 24, 16, 8)):
+            widths.update({ceil_div(width, tile_n): tile_n for tile_n in candidates}.values())
+        for tile_n, layout in product(sorted(widths), _CONSUMER_LAYOUTS):
+            if layout.tile_m - WGMMA_ROWS < height:
+                count = workload.batch * ceil_div(height, layout.tile_m) * ceil_div(width, tile_n)
+                # A small tile is bound by its loads, and not by the tensor cores.
+                slab = max(layout.tile_m * tile_n / 32, 1.4 * (min(layout.tile_m, height) + tile_n))
+                yield _Tile(swap, layout, tile_n, count, slabs * slab)
+
+
+def _arrangements(
+    workload: Matmul, target: Target, inputs: Inputs, tile: _Tile, splits: list[int]
+) -> Iterator[Plan]:
+    """The tile in clusters of every kind. `splits` are the counts of parts along K that may pay."""
+    in_order, layout = order_is_fixed(workload), tile.layout
+    make = partial(
+        Plan,
+        *(
+            workload,
+            target,
+            inputs,
+            tile.swap,
+            layout.warpgroups,
+            layout.blocks,
+            tile.tile_n,
+            int(layout.pingpong),
+        ),
+        promote=workload.in_type.scaled * (MAX_UNPROMOTED_SLABS if in_order else 1),
+        lean_epilogue=int(wants_lean_epilogue(workload)),
+    )
+    if make().obstacle():
+        return
+    clusters = [*((*shape, 1) for shape in _MULTICASTS), *((1, 1, split) for split in splits if split > 1)]
+    for (rows, columns, split), resident in product(clusters, (1, 2)):
+        whole = split > 1 or 1 in splits
+        cuts = not in_order and split == resident == 1 and rows * columns <= 2
+        if not (whole or cuts) or (
+            tile.count * split > target.cores * resident and (split > 1 or rows * columns > 2)
+        ):
+            continue
+        trim = not tile.swap and inputs.a.k_major and round_up(workload.m, 8 * columns) < WGMMA_ROWS
+        plan = make(rows, columns, split, resident, trim=int(trim), push=int(split > 1))
+        if _sensible(plan) and not plan.obstacle():
+            yield from [plan] * whole
+            yield from (each for each in (_cut_along_k(plan) if cuts else ()) if not each.obstacle())
+
+
+def _worth_swapping(workload: Matmul) -> bool:
+    """A tile's columns come in steps of 8 and its rows in steps of 64, so swapping suits an awkward M."""
+    if workload.m < min(workload.n, 257):
+        return True
+    staged = transposed_staging_columns(workload.operands["c"], 64)
+    return bool(staged) and not workload.min_m and round_up(workload.m, 128) > 1.02 * workload.m
+
+
+def _cut_along_k(plan: Plan) -> Iterator[Plan]:
+    """Forms of a plan that fill its partial wave."""
     tiles, resident = plan.order.count, plan.resident_clusters
-    if tiles % resident and plan.steps >= 8 and plan.blocks_per_sm == 1 and plan.cluster.multicast <= 2:
-        plans = (replace(plan, stream_k=waves) for waves in ((1, 2) if tiles > resident else (1,)))
-        yield from (each for each in plans if not each.obstacle())
+    if (parts := min(resident // tiles, plan.steps // 4, _SPLITS[-1])) > 1:
+        yield replace(plan, global_split=parts)
+    if tiles % resident and plan.steps >= 8 and (plan.tile_n % 64 == 0 or plan.tile_n >= plan.extents[1]):
+        yield from (replace(plan, stream_k=waves) for waves in ((1, 2) if tiles > resident else (1,)))
 
 
 def _sensible(plan: Plan) -> bool:
@@ -99,7 +156,7 @@ def variants(geometry: Plan) -> Iterator[Plan]:
     for slabs, (staging, store_columns) in product(_depths(geometry), _stagings(geometry)):
         promote = ceil_div(geometry.promote, slabs)
         plan = replace(geometry, slabs=slabs, staging=staging, store_columns=store_columns, promote=promote)
-        useful = ceil_div(plan.steps, plan.split_k) * ceil_div(plan.order.count, plan.clusters)
+        useful = ceil_div(plan.steps, plan.parts) * ceil_div(plan.order.count, plan.clusters)
         room = plan.shared_limit - (plan.barriers_offset - plan.staging_offset)
         most = min(useful, _MAX_STAGES, room // plan.stage_bytes)
         fitting = (replace(plan, stages=stages) for stages in range(max(2, most), 1, -1))
@@ -109,7 +166,7 @@ def variants(geometry: Plan) -> Iterator[Plan]:
 def _depths(geometry: Plan) -> Iterator[int]:
     """Small tiles may take several slabs a stage, if a block still has a few steps to do."""
     yield 1
-    fewest_steps = 4 if geometry.stream_k else 2 * geometry.split_k
+    fewest_steps = 4 if geometry.stream_k else 2 * geometry.parts
     for slabs, most_bytes in _DEEPEST_STAGE_BYTES.items():
         fits = slabs * geometry.stage_bytes <= most_bytes and geometry.steps >= slabs * fewest_steps
         if fits and (slabs <= MAX_UNPROMOTED_SLABS or not geometry.promote):
@@ -119,9 +176,12 @@ def _depths(geometry: Plan) -> Iterator[int]:
 def _stagings(geometry: Plan) -> Iterator[tuple[int, int]]:
     """Values of `staging` and `store_columns`."""
     c, tile_n = geometry.workload.operands["c"], geometry.tile_n
-    plain = plain_staging_columns(c, tile_n)
-    for columns, row_bytes in ((plain, plain * c.dtype.size), (0, staging_row_bytes(c.dtype, tile_n))):
-        if row_bytes and not geometry.swap and geometry.split_k == 1:
+    special, swizzled = (
+        geometry.special_store_columns,
+        0 if geometry.swap else staging_row_bytes(c.dtype, tile_n),
+    )
+    for columns, row_bytes in ((special, special * c.dtype.size), (0, swizzled)):
+        if row_bytes and geometry.split_k == 1:
             parts = geometry.blocks * tile_n * c.dtype.size // row_bytes
             # Buffers worth 4 KiB a warp keep TMA busy; more of them free the consumers sooner.
             enough = max(1, 4096 // (FRAGMENT_ROWS * row_bytes))

@@ -23,16 +23,23 @@ from metasched.codegen.emit import (
     variable,
     when,
 )
-from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments, HeldRow
+from metasched.codegen.fragments import FRAGMENT_ROWS, Fragments
+from metasched.codegen.held_vectors import hold_vectors
 from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline, barrier_bytes
 from metasched.codegen.hopper.split_k import PulledSum, PushedSum
-from metasched.codegen.hopper.stream_k import Exchange, StreamKScheduler
 from metasched.codegen.hopper.tma import L2Prefetcher, TmaLoader, evict_first_policy, input_map, output_map
 from metasched.codegen.hopper.wgmma import MainLoop, Promotion, SharedOperand
 from metasched.codegen.output import Output
-from metasched.codegen.stores import OUTPUT_MAP, StagedStore, store_directly, tma_can_store
+from metasched.codegen.stores import (
+    OUTPUT_MAP,
+    TRANSPOSED_ROW_BYTES,
+    StagedStore,
+    TransposedStore,
+    store_directly,
+    tma_can_store,
+)
+from metasched.codegen.stream_k import SplitScheduler, StreamKScheduler
 from metasched.codegen.tile_scheduler import PersistentScheduler, Work
-from metasched.codegen.values import global_address
 from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
 from metasched.kinds.matmul.spaces.hopper.plan import Plan
 from metasched.runtime.artifact import WORKSPACE, TensorMap
@@ -62,10 +69,18 @@ def _tensor_maps(plan: Plan) -> dict[str, TensorMap]:
         for load, tile in plan.loads
     }
     if plan.staging and tma_can_store(c):
-        maps[OUTPUT_MAP] = output_map(
-            c, plan.tile_n, bool(workload.min_m), (plan.store_row_bytes, FRAGMENT_ROWS)
+        box = (
+            (TRANSPOSED_ROW_BYTES, plan.store_columns) if plan.swap else (plan.store_row_bytes, FRAGMENT_ROWS)
         )
+        maps[OUTPUT_MAP] = output_map(c, plan.tile_n, bool(workload.min_m), box)
     return maps
+
+
+def _scheduler(plan: Plan, thread: Thread) -> PersistentScheduler:
+    arguments = (plan.tiling, thread, thread.rows(plan.workload.m))
+    if plan.stream_k:
+        return StreamKScheduler(*arguments, plan.stream_k)
+    return SplitScheduler(*arguments, plan.global_split) if plan.exchange else PersistentScheduler(*arguments)
 
 
 def _split_sum(plan: Plan, thread: Thread) -> PulledSum | None:
@@ -81,12 +96,7 @@ class _Block:
         self.pipeline = Pipeline(
             thread, plan.stages, plan.stage_bytes, plan.barriers_offset, plan.cluster.multicast
         )
-        rows = thread.rows(plan.workload.m)
-        self.scheduler = (
-            StreamKScheduler(plan.tiling, thread, rows, plan.stream_k)
-            if plan.stream_k
-            else PersistentScheduler(plan.tiling, thread, rows)
-        )
+        self.scheduler = _scheduler(plan, thread)
         self.split_sum = _split_sum(plan, thread)
         self.producer_warp = plan.layout.threads // WARP
 
@@ -152,7 +162,7 @@ class _Block:
         main_loop = self._main_loop(first_row)
         epilogue = epilogue_of(plan.workload)
         output = Output(
-            epilogue.with_relu_on_store() if plan.lean_epilogue else epilogue,
+            epilogue.lean() if plan.lean_epilogue else epilogue,
             thread,
             bool(plan.swap),
             plan.tiling.reach,
@@ -166,17 +176,13 @@ class _Block:
         with self.scheduler.each(consumer, 2) if plan.pingpong else self.scheduler.each() as work:
             workers = WARPGROUP * plan.layout.per_tile
             output.prefetch(work.tile, plan.tile_m, plan.tile_n, thread.index % workers, workers)
-            vectors = (
-                filter(HeldRow.takes, output.epilogue.operands)
-                if plan.lean_epilogue and not plan.swap and plan.split_k == 1
-                else ()
-            )
-            held = [HeldRow(operand, output, work.tile, plan.tile_n) for operand in vectors]
+            mine = work.tile.moved(first_row).moved(thread.warp % 4 * FRAGMENT_ROWS)
+            holds = plan.lean_epilogue and not self.split_sum
+            held = hold_vectors(output, mine, main_loop.sums[0]) if holds else {}
             if plan.stream_k:
                 # Otherwise the compiler keeps the last tile's sums alive, and runs out of registers.
                 main_loop.sums[0].clear()
             (sums,) = self._multiply_in_turn(main_loop, work.steps, consumer, turn)
-            mine = work.tile.moved(first_row).moved(thread.warp % 4 * FRAGMENT_ROWS)
             with self._completed(sums, work):
                 if self.split_sum:
                     self.split_sum.finish_and_write(sums, output, mine)
@@ -188,11 +194,11 @@ class _Block:
             staged.wait()  # shared memory must outlive TMA's reads of it
 
     def _completed(self, sums: Fragments, work: Work) -> AbstractContextManager[None]:
-        """Under stream-K, only the block that sums a tile's last steps stores it."""
-        if not isinstance(self.scheduler, StreamKScheduler):
+        """Where clusters share a tile, only the one that sums its last steps stores it."""
+        thread, exchange = self.thread, self.plan.exchange
+        if not exchange or not isinstance(self.scheduler, StreamKScheduler | SplitScheduler):
             return nullcontext()
-        memory = global_address(self.thread.addresses[WORKSPACE], self.plan.inputs.workspace_bytes, 1)
-        return Exchange(self.scheduler, memory, self.plan.layout.threads).completed(sums, work)
+        return exchange.completed(thread, thread.addresses[WORKSPACE], sums.values, self.scheduler.part(work))
 
     def _main_loop(self, first_row: Expr) -> MainLoop:
         plan, workload = self.plan, self.plan.workload
@@ -228,4 +234,6 @@ class _Block:
             return None
         memory = self.thread.shared + u32(plan.staging_offset)
         policy = evict_first_policy() if plan.stream_output else None
+        if plan.swap:
+            return TransposedStore(output, memory, plan.store_columns, plan.staging, policy)
         return StagedStore(output, memory, plan.tile_n, plan.staging, True, policy, plan.store_row_bytes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from metasched.codegen.emit import WARP
+from metasched.codegen.exchange import Exchange
 from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.hopper.pipeline import (
     BARRIER_BYTES,
@@ -13,11 +14,11 @@ from metasched.codegen.hopper.pipeline import (
     barrier_bytes,
 )
 from metasched.codegen.hopper.split_k import pushed_bytes
-from metasched.codegen.hopper.stream_k import exchange_bytes, most_parts
 from metasched.codegen.hopper.tma import TmaLoad
 from metasched.codegen.inputs import Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
-from metasched.codegen.stores import plain_staging_columns, staging_row_bytes
+from metasched.codegen.stores import plain_staging_columns, staging_row_bytes, transposed_staging_columns
+from metasched.codegen.stream_k import most_parts
 from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
@@ -29,6 +30,10 @@ _RESERVED_SHARED = 1024  # the system takes this much beside every block
 _MAX_BOX_ROWS = 256  # TMA's limit
 _REGISTERS_A_SCHEDULER = 16384  # each of the four schedulers serves every fourth warp
 _WORKING_REGISTERS = 26  # addresses and counters, beside the sums
+
+
+def wants_lean_epilogue(workload: Matmul) -> bool:
+    return any(step.op.name in ("bias", "relu", "gelu") for step in workload.steps)
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,10 @@ class Plan:
     push: int = 0  # split-K sends its sums to the block that adds them, instead of being read by it
     trim: int = 0  # a stage holds only the rows of A that exist, where M is less than one instruction's
     early: int = 0  # the first requests into L2 come before the barriers are set up
-    lean_epilogue: int = 0  # row vectors are loaded before the main loop, and a final relu is free
-    store_columns: int = 0  # the width of unswizzled staging buffers; 0 for swizzled ones
+    lean_epilogue: int = 0  # row vectors are loaded before the main loop; relu and gelu are shorter
+    store_columns: int = 0  # the width of unswizzled or transposing staging buffers
     block_copy: int = 0  # the copy kernel transposes blocks in registers
+    global_split: int = 1  # clusters that each sum a part of K, and add up through the workspace
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -149,6 +155,8 @@ class Plan:
     @property
     def clusters(self) -> int:
         """How many are launched. Split-K overwrites the stages with sums, so a cluster takes one tile."""
+        if self.global_split > 1:
+            return self.order.count * self.global_split
         if self.stream_k:
             return min(self.order.count * most_parts(self.steps), self.resident_clusters)
         return self.order.count if self.split_k > 1 else min(self.order.count, self.resident_clusters)
@@ -166,6 +174,30 @@ class Plan:
         return round_up(max(self.stages * self.stage_bytes + overrun, partial_sums), 1024)
 
     @property
+    def family(self) -> int:
+        """Numbers the ways to share out the work. The estimate ranks best within one of them."""
+        ways = (
+            self.swap,
+            self.pingpong,
+            self.split_k > 1,
+            self.global_split > 1,
+            self.stream_k,
+            self.parts > 2,
+        )
+        return sum(bool(way) << place for place, way in enumerate(ways))
+
+    @property
+    def parts(self) -> int:
+        """How many blocks share every tile's K."""
+        return self.split_k * self.global_split
+
+    @property
+    def special_store_columns(self) -> int:
+        """The one value that `store_columns` may have besides 0."""
+        rule = transposed_staging_columns if self.swap else plain_staging_columns
+        return rule(self.workload.operands["c"], self.tile_n)
+
+    @property
     def store_row_bytes(self) -> int:
         """The width of a staging buffer; 0 if this tile suits none."""
         dtype = self.workload.out_type
@@ -181,9 +213,15 @@ class Plan:
         return self.barriers_offset + barrier_bytes(self.stages) + self.push * BARRIER_BYTES
 
     @property
+    def exchange(self) -> Exchange | None:
+        if not self.stream_k and self.global_split == 1:
+            return None
+        sums = (self.layout.threads, self.blocks * self.tile_n // 2, self.workload.accumulator)
+        return Exchange(self.inputs.workspace_bytes, self.clusters * self.cluster.size, *sums)
+
+    @property
     def workspace_bytes(self) -> int:
-        exchange = exchange_bytes(self.tiling, self.layout.threads) if self.stream_k else 0
-        return self.inputs.workspace_bytes + exchange
+        return self.inputs.workspace_bytes + (self.exchange.byte_count if self.exchange else 0)
 
     @property
     def shared_limit(self) -> int:
@@ -215,9 +253,14 @@ class Plan:
 
     @property
     def sums_in_order(self) -> bool:
-        """Whether one accumulator takes K from start to end, and fp8 is promoted at the usual places."""
+        """Whether one accumulator takes K from start to end, and all else rounds in the usual way."""
         usual = self.promote * self.slabs == MAX_UNPROMOTED_SLABS * self.workload.in_type.scaled
-        return usual and self.split_k == 1 and not self.stream_k
+        return (
+            usual
+            and self.parts == 1
+            and not self.stream_k
+            and self.lean_epilogue == wants_lean_epilogue(self.workload)
+        )
 
     def obstacle(self) -> str | None:
         """The first hardware rule that these decisions break."""
@@ -239,16 +282,19 @@ class Plan:
             return "the stages do not fit in shared memory"
         if self.split_k > 1 and (self.cluster.multicast > 1 or self.pingpong or self.split_k > self.steps):
             return "split-K needs a cluster of its own, and a step for every block"
-        if self.staging and (self.swap or not self.store_row_bytes):
+        if self.staging and not (self.store_columns if self.swap else self.store_row_bytes):
             return "this output cannot be staged"
-        if self.store_columns not in (0, plain_staging_columns(self.workload.operands["c"], self.tile_n)):
+        if self.store_columns and self.store_columns != self.special_store_columns:
             return "these staging buffers do not suit the tile"
-        if self.lookahead and not 0 < self.prefetch < self.steps // self.split_k:
+        if self.lookahead and not 0 < self.prefetch < self.steps // self.parts:
             return "there is nothing to look ahead to"
         if self.skew and (self.layout.per_tile != 2 or not self.skew + 1 < self.stages < self.steps):
             return "a consumer can trail only within the ring, and only by less than a tile"
-        if self.stream_k and (self.split_k > 1 or self.pingpong or self.skew):
-            return "stream-K cuts K by itself, into pieces of unequal length"
+        cuts = bool(self.stream_k) + (self.global_split > 1)
+        if cuts and (cuts > 1 or self.split_k > 1 or self.pingpong or self.skew):
+            return "K is cut in one way only, and into pieces of unequal length"
+        if self.global_split > min(self.steps, WARP):
+            return "a split needs a step and a lane for every part"
         if self.stream_k and self.stream_k * self.resident_clusters**2 * self.steps > MAX_TILES:
             return "stream-K counts steps in 32 bits"
         if self.trim and (self.swap or not self.inputs.a.k_major or self.cluster_rows > 1):

@@ -1,7 +1,10 @@
 """Which Hopper kernels are worth trying for a workload, and how often."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
+from heapq import nsmallest
 from itertools import islice
 from typing import ClassVar
 
@@ -22,7 +25,7 @@ from metasched.spaces.sampling_weights import evenly, favour_fastest
 from metasched.target import Target
 from metasched.workload import Matmul
 
-_GEOMETRIES, _SKETCHES = 64, 128
+_GEOMETRIES, _VARIANTS, _SKETCHES = 64, 3, 128
 _DECISIONS = [item.name for item in fields(Plan) if item.name not in ("workload", "target", "inputs")]
 
 
@@ -30,7 +33,7 @@ class Hopper(Space):
     name = "hopper"
     defaults: ClassVar[Decisions] = dict.fromkeys(
         ("stream_k", "push", "trim", "early", "lean_epilogue", "store_columns", "block_copy"), 0
-    )
+    ) | {"global_split": 1}
 
     def share(self, workload: Matmul, target: Target) -> float:
         dtype = workload.product_type
@@ -43,11 +46,15 @@ class Hopper(Space):
             for geometry in geometries(workload, target, _inputs(workload))
             for plan in islice(variants(geometry), 1)
         )
-        promising = favour_fastest(((plan, estimated_cycles(plan)) for plan in typical), _GEOMETRIES, 1)
-        estimates = (
-            (plan, estimated_cycles(plan)) for geometry, _ in promising for plan in variants(geometry)
+        promising = favour_fastest(_crowded(typical, 0.01), _GEOMETRIES, 1)
+        plans = (
+            plan
+            for geometry, _ in promising
+            for plan in nsmallest(_VARIANTS, variants(geometry), estimated_cycles)
         )
-        return [_sketch(plan, weight) for plan, weight in favour_fastest(estimates, _SKETCHES, sharpness=24)]
+        return [
+            _sketch(plan, weight) for plan, weight in favour_fastest(_crowded(plans, 0.004), _SKETCHES, 24)
+        ]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         return Plan(workload, target, _inputs(workload), **decisions).obstacle()
@@ -56,7 +63,10 @@ class Hopper(Space):
         plan = Plan(workload, target, _inputs(workload), **decisions)
         order, sides = plan.order, (plan.tile_m, plan.tile_n)
         tile = sides[::-1] if plan.swap else sides
-        blocks, resident = order.count * plan.cluster.size, plan.resident_clusters * plan.cluster.size
+        blocks, resident = (
+            order.count * plan.cluster.size * plan.global_split,
+            plan.resident_clusters * plan.cluster.size,
+        )
         down = min(plan.group, order.rows)
         across = min(order.columns, ceil_div(plan.clusters, down))
         wave_rows = down * plan.tile_m * plan.cluster_rows + across * plan.tile_n * plan.cluster_columns
@@ -65,14 +75,15 @@ class Hopper(Space):
             tiling |= {"wave_fill": 1, "blocks_a_core": plan.clusters * plan.cluster.size / target.cores}
         return tiling | {
             "estimate": math.log(estimated_cycles(plan) / least_cycles(workload, target)),
-            "steps": plan.steps / plan.split_k,
+            "family": plan.family,
+            "steps": plan.steps / plan.parts,
             "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
             "shared_fill": plan.shared_bytes / target.shared_bytes,
             "registers": plan.registers_needed,
             "multicast": plan.cluster.multicast,
             "reuse": min(order.rows, order.columns),
             "wave_in_l2": wave_rows * workload.k * workload.in_type.size / target.cache_bytes,
-            "prefetched": plan.prefetch * plan.split_k / plan.steps,
+            "prefetched": plan.prefetch * plan.parts / plan.steps,
             "store_bytes": plan.store_row_bytes * bool(plan.staging),
         }
 
@@ -85,15 +96,25 @@ def _inputs(workload: Matmul) -> Inputs:
     return inputs_of(workload, k_major=None if workload.in_type.size == 2 else True)
 
 
+def _crowded(plans: Iterable[Plan], penalty: float) -> Iterator[tuple[Plan, float]]:
+    """Estimates that grow by `penalty` for each better plan of the same family, so that no family is lost."""
+    better = Counter[int]()
+    for plan, cycles in sorted(((plan, estimated_cycles(plan)) for plan in plans), key=lambda pair: pair[1]):
+        yield plan, cycles * (1 + penalty * better[plan.family])
+        better[plan.family] += 1
+
+
 def _sketch(plan: Plan, weight: float) -> Sketch:
-    workload, order, steps = plan.workload, plan.order, plan.steps // plan.split_k
+    workload, order, steps = plan.workload, plan.order, plan.steps // plan.parts
     read_once = min(order.rows, order.columns) == 1
     choices: dict[str, dict[int, float]] = {
-        "stages": {plan.stages: 1.0} | ({plan.stages * 3 // 4: 0.15} if plan.stages >= 4 else {}),
+        # With a short K, a shallow pipeline can start sooner.
+        "stages": {count: 0.25 for count in (plan.stages * 3 // 4, 4) if 3 <= count < plan.stages}
+        | {plan.stages: 1.0},
         "group": group_choices(order.rows, order.columns, plan.resident_clusters),
         "pdl": {0: 0.5, 1: 1.0, 2: 0.5},
         # A few steps cover the time to set up. More pay where many blocks wait for the same cold data.
-        "prefetch": {min(plan.stages, steps): 0.2 if read_once else 0.6}
+        "prefetch": {min(count, steps): 0.1 if read_once else 0.4 for count in (plan.stages, 12)}
         | {min(count, steps): weight for count, weight in ((0, 0.4), (4, 0.3), (1, 0.5), (2, 1.0))},
         "early": {0: 0.4, 1: 1.0},
         "lookahead": evenly((0, 1) if plan.stages < steps else (0,)),
@@ -103,13 +124,12 @@ def _sketch(plan: Plan, weight: float) -> Sketch:
     if plan.staging and tma_can_store(workload.operands["c"]):
         # A line that two tiles share would go to memory half written.
         choices["stream_output"] = {0: 1.0, 1: 1.0 if workload.operands["c"].rows_aligned(ROW_BYTES) else 0.1}
-    if plan.layout.per_tile == 2 and order.count > plan.clusters:
+    if plan.layout.per_tile == 2 and order.count > plan.clusters and not plan.exchange:
         choices["skew"] = evenly(skew for skew in (0, 1, 2) if not replace(plan, skew=skew).obstacle())
     if plan.promote and not order_is_fixed(workload):
         longest = min(MAX_UNPROMOTED_SLABS // plan.slabs, plan.steps)
         choices["promote"] = {interval: float(interval**2) for interval in range(1, longest + 1)}
     fixed = {name: getattr(plan, name) for name in _DECISIONS if name not in choices}
-    # These cost nothing where they apply, so they are not left to chance.
-    fixed["lean_epilogue"] = int(any(step.op.name in ("bias", "relu") for step in workload.steps))
+    # This costs nothing where it applies, so it is not left to chance.
     fixed["block_copy"] = int(plan.inputs.can_copy_in_blocks)
     return Sketch(fixed, choices, weight)
