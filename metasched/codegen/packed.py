@@ -45,8 +45,16 @@ def group_scale(form: WeightFormat, word: Expr, shift: Expr) -> tuple[Expr, Expr
     return _short_float("e4m3", word, shift) if form.scale == "e4m3" else _float(word), None
 
 
-def scaled(value: Expr, scale: Expr, offset: Expr) -> Expr:
+def scaled(value: Expr, scale: Expr, offset: Expr = None) -> Expr:
     return value * scale if offset is None else value * scale + offset
+
+
+def scale_in_step(form: WeightFormat, pair: Expr, lower: Expr, group: Expr) -> tuple[Expr, Expr]:
+    """Which of a step's words of scales holds that of its `group`-th group, and from which bit on."""
+    if form.block_rows > 1:
+        return 0, 0
+    byte = (2 * group + lower) * form.scale_bytes
+    return pair * (form.step_scale_words // 8) + byte // 4, byte % 4 * 8
 
 
 class PackedTile:
@@ -57,14 +65,6 @@ class PackedTile:
         self.word: Callable[[Expr], Expr] = lambda at: tirx.reinterpret(
             "uint32", buffer[tile * packing.tile_words + at]
         )
-
-    def scale_place(self, step: Expr, pair: Expr, lower: Expr, group: Expr) -> tuple[Expr, Expr]:
-        """The word that holds the scale of a step's `group`-th group, and the bit at which it starts."""
-        form, first = self.form, self.packing.scales_at + step * self.form.step_scale_words
-        if form.block_rows > 1:
-            return first, 0
-        byte = (2 * group + lower) * form.scale_bytes
-        return first + pair * (form.step_scale_words // 8) + byte // 4, byte % 4 * 8
 
     def row_scaled(self, value: Expr, pair: Expr, lower: Expr) -> Expr:
         if not self.form.row_scales:
@@ -77,6 +77,7 @@ class PackedTile:
         at = register // (4 * pairs) * 128 + (4 * pair + k // 2 % 4) * 4 + register // pairs % 4
         value = code_value(form, self.word(at), register % pairs * form.bits + k % 2 * 16)
         if form.group:
-            at, shift = self.scale_place(k // form.step, pair, lower, k % form.step // form.group)
+            at, shift = scale_in_step(form, pair, lower, k % form.step // form.group)
+            at += self.packing.scales_at + k // form.step * form.step_scale_words
             value = scaled(value, *group_scale(form, self.word(at), shift))
         return self.row_scaled(value, pair, lower)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tvm import tirx
 
 from metasched.codegen.emit import Expr, assign, ptx, ptx_value, registers, u32, unrolled, variable
-from metasched.codegen.packed import SHORT_FLOAT_FIELDS, group_scale
+from metasched.codegen.packed import SHORT_FLOAT_FIELDS, group_scale, scale_in_step
 from metasched.codegen.values import global_address
 from metasched.workload import DType
 from metasched.workload.formats import Packing, WeightFormat
@@ -118,9 +118,9 @@ class PackedRegisters:
         """The float32 scales and the zero points of a step's `group`-th group, for the lane's two rows."""
         form, scales, zeros = self.packing.format, [], []
         for lower in (0, 1):
-            byte = (2 * group + lower) * form.scale_bytes if form.block_rows == 1 else 0
-            word = self.scales[slot * lane_words(form)[1] + byte // 4]
-            scales.append(variable("scale", group_scale(form, word, byte % 4 * 8)[0]))
+            at, shift = scale_in_step(form, 0, lower, group)  # the lane holds its own pair's only
+            word = self.scales[slot * lane_words(form)[1] + at]
+            scales.append(variable("scale", group_scale(form, word, shift)[0]))
             zeros.append(decoder.zero_point(word) if form.scale == "affine" else None)
         return scales, zeros
 

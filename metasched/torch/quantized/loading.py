@@ -119,7 +119,7 @@ def _unquantized_part(
         stock.__init__(model, *arguments, **keywords)
         layers = dict(model.named_modules())
         for module in quantized:
-            layer = layers.get(module)
+            layer: Any = layers.get(module)
             if type(layer) is not torch.nn.Linear:
                 raise InputError(
                     f"{module} is quantised, but is no Linear of {stock.__name__}; "

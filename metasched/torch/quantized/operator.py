@@ -81,7 +81,7 @@ def _find_route(x: Any, data: Any, bias: Any, format: str, n: int, db: str | Non
 
 
 def _multiply(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, counted: bool = True) -> Any:
-    key = x.shape, x.dtype, x.device, data.shape, data.dtype, data.device, format, n, db
+    key: tuple[Any, ...] = x.shape, x.dtype, x.device, data.shape, data.dtype, data.device, format, n, db
     key += () if bias is None else (bias.shape, bias.device)
     route = _routes.get(key) or remember(_routes, key, _find_route(x, data, bias, format, n, db))
     if counted:

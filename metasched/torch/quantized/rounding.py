@@ -106,8 +106,8 @@ def optimize_quantized(
         _layer_report(name, layer, wanted.get(layer, ()), failures)
         for name, layer in (packed | rounded).items()
     )
-    times = (seconds[0], seconds[0] / seconds[1]) if seconds else (None, None)
-    return Report(layers, skipped, monotonic() - start, *times, change)
+    seconds_before, speedup = (seconds[0], seconds[0] / seconds[1]) if seconds else (None, None)
+    return Report(layers, skipped, monotonic() - start, seconds_before, speedup, change)
 
 
 def _for_rows(counts: Counter[Matmul], rows: Sequence[range] | None) -> Counter[Matmul]:
@@ -136,5 +136,7 @@ def _layer_report(name: str, layer: Any, workloads: Any, failures: Mapping[Any, 
         kernel = choice_for(each.at(each.m), layer.packed_v1.device, layer.db).kernel
         reason = None if kernel else f"a default kernel runs: {failures.get(each, 'the time was up')}"
         what = f"with {layer.format} weights"
-        choices.append(RowsReport(each.min_m or each.m, each.m, what, kernel and kernel.name, reason, None))
+        choices.append(
+            RowsReport(each.min_m or each.m, each.m, what, kernel.name if kernel else None, reason, None)
+        )
     return LayerReport(name, layer.out_features, layer.in_features, None, tuple(choices))

@@ -17,7 +17,6 @@ import metasched
 from metasched import InputError, Matmul, Status
 from metasched.baselines import baselines_of
 from metasched.codegen.emit import u32
-from metasched.codegen.packed import PackedTile
 from metasched.codegen.packed_fragments import Decoder, PackedRegisters
 from metasched.hardware import host_cpu
 from metasched.kinds.matmul.spaces.quantized import cpu_decode
@@ -120,7 +119,7 @@ FAULTS = {
         "cuda": (Decoder, "zero_point", lambda self, word: (self, word ^ u32(1))),
     },
     "a scale from the next group": {
-        "cpu": (PackedTile, "scale_place", lambda *given: (*given[:-1], 1 - given[-1])),
+        "cpu": (cpu_decode, "scale_in_step", lambda *given: (*given[:-1], 1 - given[-1])),
         "cuda": (PackedRegisters, "group", lambda *given: (*given[:-1], 1 - given[-1])),
     },
 }

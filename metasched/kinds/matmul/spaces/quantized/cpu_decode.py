@@ -18,7 +18,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from metasched.codegen.emit import Expr, cast, when
-from metasched.codegen.packed import PackedTile, code_value, group_scale, scaled
+from metasched.codegen.packed import PackedTile, code_value, group_scale, scale_in_step, scaled
 from metasched.codegen.parameters import with_pointer_parameters
 from metasched.codegen.tir_math import TirMath, apply_epilogue, widened
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
@@ -127,53 +127,67 @@ class DecodingKernel:
                 self._rows(tile, index, first + whole * self.rows + row, 1, multiply)
 
     def _shuffled_a(self) -> Any:
-        """In float32, with zeros past K."""
-        workload, pairs = self.workload, 16 // self.form.bits
+        """In float32, with zeros past K, and in the order in which `_decode` meets the weights."""
+        workload, pairs, lanes = self.workload, 16 // self.form.bits, self.lanes
         shuffled, span = _floats(workload.m * self.depth), _RUN * pairs
         kind = T.parallel if workload.m * self.depth >= _PARALLEL_SHUFFLE else T.serial
-        with _loop(self.m, kind) as i, _loop(self.depth // span) as load:
-            with _loop(2) as second, _loop(pairs // 2) as upper, _loop(4) as lane, _loop(4) as word:
-                k = load * span + (word * pairs + 2 * upper) * 4 + 2 * lane + second
-                place = (second * (pairs // 2) + upper) * _RUN + 4 * lane + word
+        with _loop(self.m, kind) as i, _loop(self.depth // span) as load, _loop(_RUN // lanes) as part:
+            with _loop(2) as second, _loop(pairs // 2) as upper, _loop(lanes // 4) as own, _loop(4) as word:
+                k = load * span + (word * pairs + 2 * upper) * 4 + 2 * (part * (lanes // 4) + own) + second
+                place = load * span + (part * pairs + second * (pairs // 2) + upper) * lanes + 4 * own + word
                 at = workload.operands["a"].offset(0, i, tirx.min(k, workload.k - 1))
                 value = widened(self.read["a"][at], workload.in_type)
                 value = tirx.Select(k < workload.k, value, tirx.const(0, "float32"))
-                T.buffer_store(shuffled, value, [i * self.depth + load * span + place])
+                T.buffer_store(shuffled, value, [i * self.depth + place])
         return shuffled
 
-    def _decoded(self, tile: PackedTile, step: Expr, pair: Expr) -> Iterator[tuple[Expr, int, Any]]:
-        """Each vector of a step's two rows: where it starts in the shuffled K, its row, and its weights."""
-        form, lanes, pairs = self.form, self.lanes, 16 // self.form.bits
-        scales, weights = [self._scales(tile, step, pair, lower) for lower in (0, 1)], _floats(lanes, True)
-        for load, second, index, part in itertools.product(
-            range(form.step_words // 128), range(2), range(pairs), range(0, _RUN, lanes)
-        ):
-            with _loop(lanes, T.vectorized) as lane:
-                word = tile.word(step * form.step_words + load * 128 + pair * _RUN + part + lane)
-                value = code_value(form, word, 16 * second + form.bits * index)
-                if form.group:
-                    value = scaled(
-                        value, *(None if each is None else each[lane] for each in scales[index % 2])
-                    )
-                T.buffer_store(weights, value, [lane])
-            first = (load * pairs + second * pairs // 2 + index // 2) * _RUN + part
-            yield step * form.step + first, index % 2, weights
+    def _decode(self, tile: PackedTile, use: Callable[[Expr, Expr, Any], None]) -> None:
+        """Calls `use` with each vector of weights, its row, and where it starts in the shuffled K.
 
-    def _scales(self, tile: PackedTile, step: Expr, pair: Expr, lower: int) -> list[Any]:
-        """Vectors of the scale and of the offset. Each of a lane's four words has 16 of K to itself."""
-        form, vectors = self.form, []
-        for which in range(2 if form.scale == "affine" else bool(form.group)):
-            vectors.append(_floats(self.lanes, True))
-            with _loop(self.lanes, T.vectorized) as lane:
-                bits = None
-                for group in range(form.step_groups):
-                    at, shift = tile.scale_place(step, pair, lower, group)
-                    own = tile.word(at) >> cast(shift, "uint32")
-                    bits = (
-                        own if bits is None else tirx.Select((lane & 3) * 16 >= group * form.group, own, bits)
-                    )
-                T.buffer_store(vectors[-1], group_scale(form, bits, 0)[which], [lane])
-        return [*vectors, None][:2]
+        A tile's rows count as `2 * pair + lower` here. The innermost loop decodes one vector of words only:
+        given more, LLVM decodes them all first, and runs out of registers.
+        """
+        form, lanes, pairs, parts = self.form, self.lanes, 16 // self.form.bits, _RUN // self.lanes
+        weights = _floats(lanes, True)
+        with _loop(self.packing.steps) as step:
+            scales = self._scales(tile, step)
+            with _loop(form.step_words // 128) as load, _loop(parts) as part, _loop(8) as pair:
+                for second, index in itertools.product(range(2), range(pairs)):
+                    row = 2 * pair + index % 2
+                    with _loop(lanes, T.vectorized) as lane:
+                        word = tile.word(
+                            step * form.step_words + load * 128 + pair * _RUN + part * lanes + lane
+                        )
+                        value = code_value(form, word, 16 * second + form.bits * index)
+                        if scales:
+                            value = scaled(
+                                value, *(self._scale_of(each, pair, index % 2, lane) for each in scales)
+                            )
+                        T.buffer_store(weights, value, [lane])
+                    vector = (load * parts + part) * pairs + second * pairs // 2 + index // 2
+                    use(weights, row, step * form.step + vector * lanes)
+
+    def _scales(self, tile: PackedTile, step: Expr) -> list[Any]:
+        """A step's scales, and its offsets if there are zero points. Each byte of a word has its own run."""
+        form, count, per_word = self.form, self.form.step_scale_words, 4 // (self.form.scale_bytes or 4)
+        arrays = [_floats(count * per_word, True) for _ in range(bool(form.group) + (form.scale == "affine"))]
+        first, width = self.packing.scales_at + step * count, min(count, self.lanes)
+        for (which, array), byte in itertools.product(enumerate(arrays), range(per_word)):
+            with _loop(count // width) as vector, _loop(width, T.vectorized) as lane:
+                at = vector * width + lane
+                T.buffer_store(
+                    array, group_scale(form, tile.word(first + at), 8 * byte)[which], [byte * count + at]
+                )
+        return arrays
+
+    def _scale_of(self, array: Any, pair: Expr, lower: int, lane: Expr) -> Expr:
+        """Where a step has several groups, each of a tensor-core lane's four words holds 16 of K."""
+        form, found = self.form, None
+        for group in range(form.step_groups):
+            word, shift = scale_in_step(form, pair, lower, group)
+            own = array[shift // 8 * form.step_scale_words + word]
+            found = own if found is None else tirx.Select((lane & 3) * 16 >= group * form.group, own, found)
+        return found
 
     def _add(self, sums: Any, slot: Expr, weights: Any, at: Expr, row: Expr, k: Expr) -> None:
         with _loop(self.lanes, T.vectorized) as lane:
@@ -181,10 +195,11 @@ class DecodingKernel:
             T.buffer_store(sums, product + sums[slot * self.lanes + lane], [slot * self.lanes + lane])
 
     def _from_words(self, tile: PackedTile, sums: Any, first: Expr, count: int) -> None:
-        with _loop(self.packing.steps) as step, _loop(8) as pair:
-            for k, lower, weights in self._decoded(tile, step, pair):
-                for row in range(count):
-                    self._add(sums, (2 * pair + lower) * count + row, weights, 0, first + row, k)
+        def multiply(weights: Any, own: Expr, k: Expr) -> None:
+            for row in range(count):
+                self._add(sums, own * count + row, weights, 0, first + row, k)
+
+        self._decode(tile, multiply)
 
     def _from_panel(self, tile: PackedTile) -> Callable[[Any, Expr, int], None]:
         panel, steps, lanes = _floats(TILE_ROWS * self.depth), self.packing.steps, self.lanes
@@ -192,10 +207,11 @@ class DecodingKernel:
         def place(quad: Expr, k: Expr, row: Expr) -> Expr:
             return (quad * self.depth + k) * _PANEL_ROWS + row * lanes
 
-        with _loop(steps) as step, _loop(8) as pair:
-            for k, lower, weights in self._decoded(tile, step, pair):
-                with _loop(lanes, T.vectorized) as lane:
-                    T.buffer_store(panel, weights[lane], [place(pair // 2, k, pair % 2 * 2 + lower) + lane])
+        def keep(weights: Any, own: Expr, k: Expr) -> None:
+            with _loop(lanes, T.vectorized) as lane:
+                T.buffer_store(panel, weights[lane], [place(own // _PANEL_ROWS, k, own % _PANEL_ROWS) + lane])
+
+        self._decode(tile, keep)
         fitting = range(1, _PANEL_DEPTH // self.form.step + 1)
         depth = max(each for each in fitting if steps % each == 0) * self.form.step
 
