@@ -21,6 +21,7 @@ TRAITS = (
     "staging",
     "promote",
     "lookahead",
+    "ahead",
     "overlap",
     "long_k",
     "stream_k",
@@ -47,6 +48,16 @@ WORKLOADS = {
     "fma": [Matmul(260, 264, 100, layout="nt"), Matmul(65, 67, 69, layout="tt")],
     "gemv": [Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2)],
     "cuda_cores": [Matmul(65, 67, 69, dtype="int8", layout="nt")],
+    "decode": [
+        Matmul(19, 37, 416, dtype="bf16", layout="nt", epilogue="bias", weights="int4:g32", min_m=3),
+        Matmul(1, 37, 395, dtype="f16", layout="nt", weights="fp8:b128"),
+        Matmul(9, 37, 2064, dtype="bf16", layout="nt", weights="nvfp4"),
+    ],
+    "hopper_row_scaled": [Matmul(70, 150, 272, dtype="fp8", layout="nt", scaling="row", min_m=3)],
+    "cuda_cores_quantized": [
+        Matmul(7, 150, 272, dtype="fp8", layout="nt", scaling="block", min_m=3),
+        Matmul(3, 37, 416, dtype="bf16", layout="nt", weights="mxfp4"),
+    ],
 }
 
 

@@ -127,6 +127,9 @@ def test_an_untuned_checkpoint_generates_on_default_kernels(target, tmp_path):
     with pytest.raises(InputError, match="has 255 features, and the layer takes 256"):
         layer(x[:, 1:])
     assert layer(x[:0]).shape == (0, 32)
+    other = QuantizedLinear(metasched.quantize(torch.ones(32, 256), layer.format), order=torch.arange(256))
+    other.load_state_dict(layer.state_dict())
+    assert torch.equal(other.to(target.kind)(x), compiled)
     if target.kind == "cuda":
         with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = layer(x[:2])
