@@ -21,6 +21,7 @@ import tir_functions
 import tvm
 from drawing import CPU_SPACES, GPU_SPACES, draw_kernels, draw_workload
 from folders import DATA
+from quantized import WEIGHT_FORMATS, ragged_k
 
 import metasched
 from metasched import Database, Matmul, Status, Target
@@ -156,6 +157,10 @@ def traits(entry):
     if "function" in entry:
         return {(space, entry["function"], entry["target"])}
     workload, decisions = workload_of(entry), entry["decisions"]
+    if workload.quantized:
+        own = workload.weights if "decode" in space else bool(workload.weights)
+        paths = {(name, decisions[name]) for name in decisions.keys() & {"ahead", "panel"}}
+        return {(space, trait) for trait in (own, workload.scaling, *paths)}
     given = {name for name in entry["matmul"] if name.startswith(("ld", "stride_"))}
     flags = set(entry["matmul"]) - given - {"m", "n", "k", "dtype", "out_dtype", "layout", "precision"}
     flags |= {"ragged"} if workload.n % 8 or workload.k % 8 else set()
@@ -184,6 +189,19 @@ def drawn_products(space, targets, seeds):
                     yield {"matmul": fields, "target": name, "space": space, "decisions": each.decisions}
 
 
+def drawn_quantized():
+    """Every format and scaling, in each space that takes it."""
+    formats = [{"dtype": ("bf16", "f16")[i % 2], "weights": name} for i, name in enumerate(WEIGHT_FORMATS)]
+    for given in (*formats, {"dtype": "fp8", "scaling": "row"}, {"dtype": "fp8", "scaling": "block"}):
+        k = ragged_k(given.get("weights", "nvfp4"))
+        fields = {"m": 9, "n": 150, "k": k, "layout": "nt", **given}
+        fields |= {"min_m": 1, "epilogue": "bias"} if given["dtype"] != "f16" else {}
+        for (space, each), name in itertools.product(SPACES.items(), ("sm_90a", "haswell")):
+            if each.suits(workload := Matmul(**fields)) and each.share(workload, TARGETS[name]):
+                for drawn in draw_kernels(space, workload, TARGETS[name], k, 4):
+                    yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
+
+
 def drawn_functions():
     for function, name in itertools.product(FUNCTIONS, ("haswell", "sm_90a")):
         entry = {"function": function, "target": name}
@@ -198,7 +216,7 @@ def drawn_functions():
 
 
 def record_new_traits():
-    drawn = list(drawn_functions())
+    drawn = [*drawn_functions(), *drawn_quantized()]
     for space in (*GPU_SPACES, *CPU_SPACES):
         drawn += drawn_products(space, GPUS if space in GPU_SPACES else CPUS, 80 if space == "hopper" else 32)
     random.Random(0).shuffle(drawn)
