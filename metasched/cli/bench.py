@@ -30,6 +30,7 @@ def bench(
     skip_bad_rows: opt.SkipBadRows = False,
     dtype: opt.DType = None,
     layout: opt.Layout = None,
+    routing: opt.Routing = None,
     target: opt.Target = "auto",
     strategy: opt.Strategy = None,
     trials: opt.Trials = None,
@@ -46,7 +47,7 @@ def bench(
 ) -> None:
     """Tune every shape of a file and compare it with the vendor library. Resumes from the database."""
     reading = {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k}
-    rows = rows_from((), file, tokens, skip_bad_rows, reading, dtype=dtype, layout=layout)
+    rows = rows_from((), file, tokens, skip_bad_rows, reading, dtype=dtype, layout=layout, routing=routing)
     known = list(dict.fromkeys(row.group for row in rows if row.group))
     if unknown := [name for name in groups or () if name not in known]:
         raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")

@@ -46,6 +46,18 @@ SeqDims = Annotated[
 Pitch = Annotated[int | None, _option("From one stored row to the next.", _MEMORY)]
 Stride = Annotated[int | None, _option("From one matrix of the batch to the next.", _MEMORY)]
 
+_ROUTED = "Groups and experts, on the CPU"
+Groups = Annotated[
+    int | None, _option("The rows are sorted into this many groups, each with its own B.", _ROUTED)
+]
+Experts = Annotated[int | None, _option("A layer of this many experts, shaped TOKENSxHIDDENxINNER.", _ROUTED)]
+Activation = Annotated[str | None, _option("silu (the default), gelu, gelu_tanh or clamped_silu.", _ROUTED)]
+Interleaved = Annotated[bool, _option("The gate's rows alternate with up's.", _ROUTED, "--interleaved")]
+Bias = Annotated[bool, _option("The experts have biases.", _ROUTED, "--bias")]
+Routing = Annotated[
+    str | None, _option("To time on: uniform (the default), skew:1.2, or a count for each group.", _ROUTED)
+]
+
 FORMATS = (
     "A table, JSON or trace of shapes; or a model's config.json, folder or name on the Hugging Face hub."
 )
@@ -56,7 +68,9 @@ Layers = Annotated[
     str, _option("fused: Q, K and V as one layer, as servers run them; separate: as in transformers.", _MODEL)
 ]
 HiddenSize = Annotated[int | None, _option("For vLLM's configurations of experts.", _MODEL)]
-TopK = Annotated[int | None, _option("For those too: the experts that a token goes to.", _MODEL)]
+TopK = Annotated[
+    int | None, _option("For those, and for --experts: the experts that a token goes to.", _MODEL)
+]
 SkipBadRows = Annotated[bool, _option("Name bad rows, and go on without them.", _WORKLOAD, "--skip-bad-rows")]
 
 Target = Annotated[str, _option("auto, cpu, cuda or cuda:N.", _SEARCH)]

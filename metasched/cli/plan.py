@@ -42,6 +42,7 @@ def plan(
     precision: opt.Precision = None,
     weights: opt.Weights = None,
     scaling: opt.Scaling = None,
+    routing: opt.Routing = None,
     invariant: opt.Invariant = False,
     target: opt.Target = "auto",
     trials: Annotated[int, typer.Option(help="For each workload, in the search to plan.")] = DEFAULT_TRIALS,
@@ -63,6 +64,7 @@ def plan(
         precision=precision,
         weights=weights,
         scaling=scaling,
+        routing=routing,
         invariant=invariant or None,
     )
     counts, device = count_workloads(rows), resolve_target(target)

@@ -12,7 +12,7 @@ from metasched.hardware import resolve_target, usable_cpus
 from metasched.records import Decisions
 from metasched.target import Target
 from metasched.tuning.options import REPLAY_TRACE, strategy_name
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 
 def sample(
@@ -27,6 +27,13 @@ def sample(
     scaling: opt.Scaling = None,
     accumulate: opt.Accumulate = False,
     invariant: opt.Invariant = False,
+    groups: opt.Groups = None,
+    experts: opt.Experts = None,
+    top_k: opt.TopK = None,
+    activation: opt.Activation = None,
+    interleaved: opt.Interleaved = False,
+    bias: opt.Bias = False,
+    routing: opt.Routing = None,
     target: Annotated[
         str, typer.Option(help="auto, cpu, cuda, or an architecture such as cuda:sm_90a.")
     ] = "auto",
@@ -47,8 +54,15 @@ def sample(
         precision=precision,
         weights=weights,
         scaling=scaling,
-        accumulate=accumulate,
-        invariant=invariant,
+        accumulate=accumulate or None,
+        invariant=invariant or None,
+        groups=groups,
+        experts=experts,
+        top_k=top_k,
+        activation=activation,
+        interleaved=interleaved or None,
+        bias=bias or None,
+        routing=routing,
     )
     strategy, device = strategy_name(strategy or REPLAY_TRACE), resolve_target(target, allow_absent=True)
 
@@ -86,7 +100,9 @@ def sample(
         raise BuildError(f"{len(errors)} of {len(found)} candidates did not compile; the first: {errors[0]}")
 
 
-def _compile(workload: Matmul, target: Target, kernels: list[tuple[str, Decisions]]) -> list[dict[str, Any]]:
+def _compile(
+    workload: Workload, target: Target, kernels: list[tuple[str, Decisions]]
+) -> list[dict[str, Any]]:
     from metasched.workers.builder_pool import BuilderPool
 
     outcomes: list[dict[str, Any]] = []

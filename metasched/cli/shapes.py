@@ -28,6 +28,7 @@ def shapes(
     precision: opt.Precision = None,
     weights: opt.Weights = None,
     scaling: opt.Scaling = None,
+    routing: opt.Routing = None,
     invariant: opt.Invariant = False,
     json: opt.Json = False,
 ) -> None:
@@ -46,6 +47,7 @@ def shapes(
         precision=precision,
         weights=weights,
         scaling=scaling,
+        routing=routing,
         invariant=invariant or None,
     )
     counts = count_workloads(rows)

@@ -9,13 +9,19 @@ from typing import Any
 from metasched.cli.output import note
 from metasched.errors import InputError
 from metasched.shape_files import Reading, ShapeRow, read_rows
-from metasched.workload import Matmul
+from metasched.workload import Workload
 from metasched.workload.derived import backward, buckets, truncated
+from metasched.workload.kinds import kind_with, workload_with
 from metasched.workload.shape_text import parse_sizes
 
 
-def workload_from(shape: str, **options: Any) -> Matmul:
-    return Matmul(**parse_sizes(shape), **_given(options))
+def workload_from(shape: str, **options: Any) -> Workload:
+    """With `experts`, the shape is tokens x hidden x inner."""
+    sizes, given = parse_sizes(shape), _given(options)
+    if "experts" in given:
+        names = {"m": "tokens", "n": "hidden", "k": "inner", "min_m": "min_tokens"}
+        sizes = {names[name]: size for name, size in sizes.items()}
+    return workload_with(kind_with(sizes | given), sizes | given)
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,11 +36,12 @@ def rows_from(
     how: Mapping[str, Any],
     **options: Any,
 ) -> list[ShapeRow]:
-    """`how` are fields of `Reading`. `options` are those of `Matmul`, and None where the user gave none."""
+    """`how` are fields of `Reading`. `options` are the workloads', and None where none was given."""
     if not shapes and file is None:
         raise InputError("give a shape such as 512x512x512, or --from FILE")
     reading = Reading(str(file), _given(options), _parse_tokens(tokens) if tokens else (), **how)
-    rows = [ShapeRow(workload_from(shape, **options)) for shape in shapes]
+    top_k = how.get("top_k") if options.get("experts") is not None else None  # otherwise it is for the file
+    rows = [ShapeRow(workload_from(shape, **options, top_k=top_k)) for shape in shapes]
     if file is None:
         reading.refuse_options_for_models("name one with --from")
     else:
@@ -45,7 +52,11 @@ def rows_from(
 
 
 def _in_buckets(row: ShapeRow) -> list[ShapeRow]:
-    return [replace(row, workload=each) for each in buckets(row.workload)] if row.workload.min_m else [row]
+    return (
+        [replace(row, workload=each) for each in buckets(row.workload)]
+        if row.workload.run_time_extents
+        else [row]
+    )
 
 
 def _parse_tokens(text: str) -> list[int | range]:

@@ -36,9 +36,9 @@ def read_shapes(
 ) -> list[ShapeRow]:
     """`path` is a file, a model's folder, or its name on the Hugging Face hub.
 
-    `defaults` are arguments of `Matmul`, and fill in what the file does not say. A bad row is an error, or
-    with `skip_bad_rows` a logged warning; either names its line and reason. What was assumed or left out
-    is logged too.
+    `defaults` are arguments of the workloads' class, and fill in what the file does not say. A bad row is an
+    error, or with `skip_bad_rows` a logged warning; either names its line and reason. What was assumed or
+    left out is logged too.
 
     `tokens`, `tp` and `layers` (`fused` or `separate`) are for models. `hidden_size` and `top_k` are for
     vLLM's configurations of experts.
@@ -104,9 +104,7 @@ def _raw_rows(text: str, path: Path, reading: Reading) -> RawRows:
         return json_rows(values)
     if cublaslt.MARK in text:
         return cublaslt.cublaslt_rows(text)
-    return (
-        tunableop.tunableop_rows(text) if tunableop.looks_like_tunableop(text) else table_rows(text, reading)
-    )
+    return tunableop.tunableop_rows(text) if tunableop.looks_like_tunableop(text) else table_rows(text)
 
 
 def count_workloads(rows: Iterable[ShapeRow]) -> dict[Workload, int]:

@@ -74,7 +74,7 @@ def json_rows(values: list[tuple[int, Any]]) -> RawRows:
 
 
 def _may_hold_workloads(value: Any) -> bool:
-    keys = {"m", "n", "k", "shape", "workload", *_LIST_KEYS}
+    keys = {"m", "n", "k", "shape", "inner", "workload", *_LIST_KEYS}
     return not isinstance(value, dict) or not keys.isdisjoint(map(column_name, value))
 
 

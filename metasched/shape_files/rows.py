@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
-from metasched.workload import Matmul
+from metasched.workload import Experts, GroupedMatmul, Matmul
 from metasched.workload.dtypes import known_dtype
+from metasched.workload.kinds import kind_with, workload_with
 from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
@@ -27,6 +28,11 @@ COLUMNS = (
     "weights",
     "scaling",
 )
+# Only in the rows of those kinds: beside m, n and k, a column such as `tokens` is a remark.
+_ROUTED_NUMBERS = ("groups", "tokens", "min_tokens", "hidden", "inner", "experts", "top_k")
+_OWN_COLUMNS: dict[Any, tuple[str, ...]] = {
+    kind: (*COLUMNS, *(each.name for each in fields(kind))) for kind in (Matmul, GroupedMatmul, Experts)
+}
 _ALIASES = {
     **dict.fromkeys(("b", "batch_size", "batch_count"), "batch"),
     **dict.fromkeys(("q_dtype_w", "in_dtype", "data_type"), "dtype"),
@@ -57,7 +63,7 @@ RawRows = Iterator[tuple[str, Callable[[], Mapping[str, Any]]]]
 
 @dataclass(frozen=True)
 class ShapeRow:
-    workload: Matmul
+    workload: Any  # a Matmul, a GroupedMatmul or an Experts
     group: str = ""
     count: int = 1
     defaults: tuple[str, ...] = field(default=(), compare=False)  # what neither file nor options gave
@@ -111,8 +117,9 @@ class IgnoredColumns:
 
     def look_at(self, cells: Mapping[str, Any]) -> Mapping[str, Any]:
         self._rows += 1
+        read = columns_of(cells)
         for name in cells:
-            if name in COLUMNS or cells[name] in (None, ""):
+            if name in read or cells[name] in (None, ""):
                 continue
             if name not in self._telling or (self._rows <= _ROWS_LOOKED_AT and not self._telling[name]):
                 value = str(cells[name]).lower().partition(":")[0]
@@ -134,30 +141,45 @@ def column_name(title: str) -> str:
     return _ALIASES.get(name, name)
 
 
+def _kind_of(cells: Mapping[str, Any]) -> Any:
+    filled = {name for name, cell in cells.items() if cell not in (None, "")}
+    return kind_with(filled | ({"m"} if "shape" in filled else set()))
+
+
+def columns_of(cells: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those that are read in a row with these cells."""
+    return _OWN_COLUMNS[_kind_of(cells)]
+
+
 def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
-    if ranged := _RANGE.fullmatch(str(cells.get("m"))):
-        cells = {**cells, "min_m": ranged[1], "m": ranged[2]}
+    kind = _kind_of({**cells, "groups": cells.get("groups") or defaults.get("groups")})
+    for name in ("m", "tokens"):
+        if ranged := _RANGE.fullmatch(str(cells.get(name))):
+            cells = {**cells, f"min_{name}": ranged[1], name: ranged[2]}
     if (bias := cells.get("bias")) and (text := str(bias).strip())[:1].isdigit() and text not in _TRUTH:
         length = typed_number("bias", bias)  # some lists give its length
         if length > 1 and length != typed_number("n", cells.get("n") or length):
             raise InputError(f"bias must be true, false or the length N, not {bias!r}")
         cells = {**cells, "bias": length > 0}
     values = {
-        name: _typed(name, cell) for name, cell in cells.items() if name in COLUMNS and cell not in (None, "")
+        name: _typed(name, cell)
+        for name, cell in cells.items()
+        if name in _OWN_COLUMNS[kind] and cell not in (None, "")
     }
     if "shape" in values:
         values = parse_sizes(str(values.pop("shape"))[:100]) | values
-    if missing := [name for name in "mnk" if name not in values]:
-        raise InputError(f"{missing[0]} is missing")
     group, count = str(values.pop("group", "")), whole_number("count", values.pop("count", 1))
     if group.lower().rstrip(":") in ("total", "sum", "grand total"):
         raise InputError("this looks like a row of totals; remove it, or rename its group")
+    if kind is not Matmul:
+        no_dtype = "dtype" not in values and "dtype" not in defaults
+        return ShapeRow(workload_with(kind, {**defaults, **values}), group, count, ("dtype",) * no_dtype)
     flags = {name: values.pop(name) for name in _FOREIGN_FLAGS if name in values}
     if "trans_a" in flags or "trans_b" in flags:
         values.setdefault("layout", "".join("nt"[flags.get(name, False)] for name in ("trans_a", "trans_b")))
     if flags.get("bpreshuffle"):
         raise InputError("pre-shuffled weights are not supported")
-    workload = Matmul(**{**defaults, **values})
+    workload: Any = workload_with(Matmul, {**defaults, **values})
     if flags.get("scaleab") and not workload.in_type.scaled:
         raise InputError(f"per-tensor scales are for fp8, not {workload.dtype}")
     if flags.get("bias") and "bias" not in workload.epilogue:
@@ -167,11 +189,12 @@ def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
 
 
 def _typed(name: str, cell: Any) -> Any:
-    if name in _NUMBERS:
+    if name in _NUMBERS or name in _ROUTED_NUMBERS:
         return typed_number(name, cell)
-    if name in _FLAGS and str(cell).strip().lower() not in _TRUTH:
+    is_flag = name in _FLAGS or name == "interleaved"
+    if is_flag and str(cell).strip().lower() not in _TRUTH:
         raise InputError(f"{name} must be true or false, not {cell!r}")
-    return _TRUTH[str(cell).strip().lower()] if name in _FLAGS else cell
+    return _TRUTH[str(cell).strip().lower()] if is_flag else cell
 
 
 def typed_number(name: str, value: Any) -> int:

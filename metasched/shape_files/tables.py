@@ -7,9 +7,7 @@ from itertools import islice
 from typing import Any
 
 from metasched.errors import InputError
-from metasched.integers import whole_number
-from metasched.shape_files.models.layers import ExpertLayer, Format, expert_products, unbatched_if_quantized
-from metasched.shape_files.rows import COLUMNS, UNKNOWN_FORMAT, RawRows, Reading, column_name, typed_number
+from metasched.shape_files.rows import UNKNOWN_FORMAT, RawRows, column_name, columns_of
 from metasched.shape_files.text import DELIMITERS, Record, records
 from metasched.shape_files.traces import cutlass, hipblaslt
 
@@ -18,7 +16,7 @@ _OF_EXPERTS = ("tokens", "hidden", "inner", "experts", "top_k")
 _Reader = Callable[[Mapping[str, str]], dict[str, Any]]
 
 
-def table_rows(text: str, reading: Reading) -> RawRows:
+def table_rows(text: str) -> RawRows:
     # A profiler prints any number of lines before its table.
     title_lines = None if re.search("OperationKind|grouped_gemm", text) else _MAX_TITLE_LINES
     for delimiter in DELIMITERS:
@@ -31,15 +29,14 @@ def table_rows(text: str, reading: Reading) -> RawRows:
             of_products = {"m", "n", "k"} <= set(names) or "shape" in names
             if of_products or set(_OF_EXPERTS) <= set(names):
                 if twice := [
-                    name for name in (COLUMNS if of_products else _OF_EXPERTS) if names.count(name) > 1
+                    name for name in columns_of(dict.fromkeys(names, True)) if names.count(name) > 1
                 ]:
                     raise InputError(f"line {header.line}: the column {twice[0]} appears twice")
-                named = (
+                return (
                     (f"line {row.line}", partial(_named_cells, names, delimiter, row.cells))
                     for row in rows
                     if row.cells != header.cells  # files that were joined repeat their header
                 )
-                return named if of_products else _expert_rows(named, reading)
     return _bare_shapes(text)
 
 
@@ -49,22 +46,6 @@ def _named_cells(names: list[str], delimiter: str, cells: list[str]) -> dict[str
             f"{len(cells)} cells under {len(names)} columns; quote a cell that holds {delimiter!r}"
         )
     return dict(zip(names, cells, strict=False))
-
-
-def _expert_rows(rows: RawRows, reading: Reading) -> RawRows:
-    """Each row is a layer of experts, which computes two products."""
-    for place, cells in rows:
-        for index in range(2):
-            yield place, partial(_expert_product, cells, index, reading)
-
-
-def _expert_product(named: Callable[[], Mapping[str, Any]], index: int, reading: Reading) -> dict[str, Any]:
-    cells = {**reading.defaults, **{name: cell for name, cell in named().items() if cell}}
-    tokens, *sizes = (whole_number(name, typed_number(name, cells.pop(name, ""))) for name in _OF_EXPERTS)
-    form = Format(cells.pop("weights", None), cells.pop("scaling", None))
-    layer = ExpertLayer("experts", sizes[0], sizes[1], sizes[2], sizes[3], cells.pop("activation", "silu"))
-    values = expert_products(layer, tokens, reading)[index] | cells | form.values(cells.get("dtype"))
-    return unbatched_if_quantized(values | {"count": typed_number("count", cells.get("count", 1))}, reading)
 
 
 def _bare_shapes(text: str) -> RawRows:

@@ -32,6 +32,8 @@ def buckets(workload: AnyKind) -> list[AnyKind]:
 
 def truncated(workload: Matmul, length: int, dimensions: str = "m") -> Matmul:
     """The first `length` of M, N or K, or of several as in `"mn"`, inside the full-size buffers."""
+    if not isinstance(workload, Matmul):
+        raise InputError(f"only a matmul can be truncated; give {workload} a range of rows instead")
     names = set(str(dimensions).lower().replace(",", "").replace(" ", ""))
     if not names or not names <= set("mnk"):
         raise InputError(f"the dimensions to truncate are among m, n and k, as in mn; not {dimensions!r}")

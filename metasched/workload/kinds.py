@@ -1,5 +1,6 @@
 """The registry of kinds of workload. It loads the parts of a kind only when they are asked for."""
 
+import functools
 import importlib
 import reprlib
 import sys
@@ -35,9 +36,14 @@ def kind_with(names: Collection[str]) -> Any:
     return GroupedMatmul if "groups" in names else Matmul
 
 
+@functools.cache
+def _defaults_of(kind: Any) -> dict[str, Any]:
+    return {each.name: each.default for each in fields(kind)}
+
+
 def workload_with(kind: Any, values: Mapping[str, Any]) -> Workload:
     """From options or columns, which may belong to another kind or be too few."""
-    known = {each.name: each.default for each in fields(kind)}
+    known = _defaults_of(kind)
     if missing := [name for name, default in known.items() if default is MISSING and name not in values]:
         raise InputError(f"{missing[0]} is missing")
     if foreign := [name for name in values if name not in known]:

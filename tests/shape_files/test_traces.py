@@ -4,8 +4,9 @@ import gzip
 import json
 
 import pytest
+from folders import ROOT
 
-from metasched import InputError, Matmul, read_shapes
+from metasched import Experts, GroupedMatmul, InputError, Matmul, read_shapes
 from metasched.shape_files import count_workloads
 
 
@@ -222,11 +223,46 @@ def test_ignored_columns_that_change_the_product_are_named(read, caplog):
     assert "column-major" in caplog.text
 
 
-def test_a_table_of_expert_layers(read):
-    header = "tokens,hidden,inner,experts,top_k,dtype,scaling,count\n"
-    assert read(header + "16,256,128,8,2,f16,,3\n1,256,128,8,2,f16,block,3\n") == {
-        Matmul(4, 256, 256, 8, "f16", layout="nt"): 3,
-        Matmul(4, 256, 128, 8, "f16", layout="nt"): 3,
-        Matmul(1, 256, 256, 1, "fp8", "f16", "nt", scaling="block"): 6,
-        Matmul(1, 256, 128, 1, "fp8", "f16", "nt", scaling="block"): 6,
+def test_a_table_of_expert_layers(read, caplog):
+    header = "tokens,hidden,inner,experts,top_k,dtype,activation,bias,interleaved,layout,routing,count\n"
+    rows = '1..16,256,128,4,2,f16,,,,,skew:1,3\n1,256,128,4,2,,gpt-oss,1,yes,nn,"5,0,1,2",\n'
+    counts = read(header + rows)
+    assert counts == {
+        Experts(range(1, 17), 256, 128, 4, 2, "f16", routing="skew:1"): 3,
+        Experts(
+            1,
+            256,
+            128,
+            4,
+            2,
+            "f32",
+            "gpt-oss",
+            bias=True,
+            interleaved=True,
+            layout="nn",
+            routing=[5, 0, 1, 2],
+        ): 1,
     }
+    assert (
+        read(json.dumps([{"workload": each.describe(), "count": n} for each, n in counts.items()])) == counts
+    )
+    assert not caplog.text
+    with pytest.raises(InputError, match="line 2: Experts takes no epilogue"):
+        read(header + rows, epilogue="relu")
+    with pytest.raises(InputError, match="line 2: top_k is missing"):
+        read(header + "1,256,128,4")
+
+
+def test_a_column_of_groups(read, caplog):
+    counts = read("m,n,k,groups,tokens,routing\n1..8,16,32,4,x,skew:2\n8,16,32,,7,\n")
+    assert list(counts) == [GroupedMatmul(range(1, 9), 16, 32, 4, routing="skew:2"), Matmul(8, 16, 32)]
+    assert read(json.dumps([each.describe() for each in counts])) == counts and not caplog.text
+
+
+def test_the_suite_of_experts():
+    rows = read_shapes(ROOT / "benchmarks/suite_experts.csv")
+    assert len(rows) == 15 and (rows[0].group, rows[0].workload) == (
+        "qwen3-30b",
+        Experts(1, 2048, 768, 128, 8, "bf16"),
+    )
+    assert rows[8].workload == Experts(64, 7168, 256, 256, 8, "bf16", weights="fp8:b128", scaling="block")

@@ -96,8 +96,13 @@ class CpuHarness:
             inputs, signature, index = inputs_of(workload, case), workload.operands, index_name(workload)
             shared = weights | {name: _placed(signature[name], case, each) for name, each in inputs.items()}
             shared[workload.output.name] = _placed(workload.output, case)
-            timed = [] if integers else [("the timed routing", timed_routings(workload)[0])]
-            for name, routing in timed or checked_routings(workload):
+            if not integers:
+                routings = [("the timed routing", timed_routings(workload)[0])]
+            else:
+                routings = list(checked_routings(workload))
+                # Of the others, only the hostile one depends on where the rows end.
+                routings = routings if count == rows[-1] else [routings[0], routings[-1]]
+            for name, routing in routings:
                 yield _Fixture(
                     workload,
                     shared | {index: _placed(signature[index], case, routing)},

@@ -49,7 +49,7 @@ def timed_routings(workload: Routed) -> list[Any]:
 
 
 def checked_routings(workload: Routed) -> Iterator[tuple[str, Any]]:
-    """Those on which kernels go wrong, each with its name."""
+    """Those on which kernels go wrong, each with its name. The first is uniform, and the last hostile."""
     random, groups, slots = np.random.default_rng(4), workload.group_count, workload.slots
     uniform = _drawn(workload, np.full(groups, workload.fan_out / groups), random)
     yield "uniform routing", _as_operand(workload, uniform)
