@@ -129,7 +129,7 @@ class Space(ABC):
         """
         return {}
 
-    def kernel_name(self, workload: Matmul, decisions: Decisions) -> str:
+    def kernel_name(self, workload: Workload, decisions: Decisions) -> str:
         return f"{workload.name}_{self.name}_{kernel_key(self.name, decisions)[:6]}"
 
     def program(self, workload: Any, target: Target, decisions: Decisions) -> Program:

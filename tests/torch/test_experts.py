@@ -128,6 +128,24 @@ def test_a_gpu_falls_back_with_one_warning(ran, caplog):
     assert "no kernels for experts on cuda yet" in warning and not ran
 
 
+def test_a_compiled_model_keeps_one_graph(ran):
+    ours, theirs = (
+        tiny("mixtral", name).bfloat16().model.layers[0].mlp for name in ("metasched", "grouped_mm")
+    )
+    x = torch.randn(1, 4, WIDTH).bfloat16()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x))
+    assert not ran
+
+
+def test_optimize_puts_back_experts_that_change_the_outputs(ran, bundle, monkeypatch):
+    monkeypatch.setattr(Kernel, "__call__", lambda self, x, *others: x)
+    block = tiny("mixtral", "eager").model.layers[0].mlp
+    metasched.torch.optimize(block, torch.randn(1, 4, WIDTH), db=bundle, measure=False)
+    assert "outputs differed" in metasched.torch.report(block).layers[0].choices[0].reason
+    assert block.experts.config._experts_implementation == "eager"
+
+
 def test_where_the_library_won_it_runs(ran, cpu, db, monkeypatch, caplog):
     won_by_the_library(LAYER, cpu, db)
     monkeypatch.setenv("METASCHED_DB", db)
