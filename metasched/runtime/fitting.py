@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from metasched.errors import InputError
-from metasched.quantization import PackedWeight
 from metasched.runtime.arrays import Arrays
 from metasched.runtime.artifact import GPU_ALIGNMENT
 from metasched.workload import Operand, OperandRole, Workload
@@ -56,7 +55,7 @@ def by_operand(
 
 def _as_array(operand: Operand, value: Any) -> Any:
     """A packed weight's words, a widened copy, or a vector of scales turned the way that the operand lies."""
-    if isinstance(value, PackedWeight):
+    if hasattr(value, "packing"):  # a PackedWeight, whose module would slow a first call down
         if value.packing != operand.packed:
             wanted = operand.packed or "a plain array"
             raise InputError(f"{operand.label} is packed as {value.packing}, and this kernel takes {wanted}")

@@ -38,8 +38,7 @@ class _Standing:
         self._look_up()
 
     def _look_up(self) -> None:
-        task = self.job.task
-        fastest = task.database.fastest_trials(task.workload, task.target, 1)
+        fastest = self.job.task.fastest_trials(1)
         self.trials, self.best = self.job.trials, fastest[0].seconds if fastest else None
 
     def advance(self, trials: int, deadline: float) -> None:
