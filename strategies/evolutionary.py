@@ -1,7 +1,6 @@
 """Evolution under a cost model: many kernels are bred and ranked for each one that is measured."""
 
 import random
-import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -14,7 +13,7 @@ from metasched.strategies.cost_model import CostModel, shipped_prior
 from metasched.strategies.features import kernel_features
 from metasched.strategies.genomes import Breeder, Genome
 from metasched.strategies.replay_trace import Sampler
-from metasched.strategies.trees import import_xgboost
+from metasched.strategies.trees import preload_xgboost
 from metasched.strategies.windowed import WindowedStrategy
 
 _PARENTS = 24
@@ -89,7 +88,7 @@ class Evolutionary(WindowedStrategy):
         rest = slots[len(chosen) :]
         drawn = self._sampler.fill(rest, known | chosen.keys()) if rest else []
         if not own:
-            threading.Thread(target=import_xgboost).start()  # it loads while this batch is built
+            preload_xgboost()  # it loads while this batch is built
         return None if drawn is None and not chosen else [*chosen.values(), *(drawn or [])]
 
     def _genomes_of(self, observations: Iterable[Observation]) -> list[Genome]:

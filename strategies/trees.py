@@ -32,6 +32,12 @@ def import_xgboost() -> Any:
     return xgboost
 
 
+def preload_xgboost() -> None:
+    """In the background, unless PyTorch is blocked: other threads must not find the block lifted."""
+    if sys.modules.get("torch", ...) is not None:
+        threading.Thread(target=import_xgboost).start()
+
+
 @dataclass(frozen=True)
 class Trees:
     """A model of the logarithm of time, up to a constant for each workload.

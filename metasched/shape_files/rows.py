@@ -143,6 +143,10 @@ def column_name(title: str) -> str:
 
 def _kind_of(cells: Mapping[str, Any]) -> Any:
     filled = {name for name, cell in cells.items() if cell not in (None, "")}
+    # Tables of plain products have such columns too: a label, or a convolution's one group.
+    groups = cells.get("groups")
+    if "kind" not in filled and (str(groups) == "1" or (isinstance(groups, str) and groups[:1].isalpha())):
+        filled.discard("groups")
     return kind_with(filled | ({"m"} if "shape" in filled else set()))
 
 
@@ -152,7 +156,7 @@ def columns_of(cells: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
-    kind = _kind_of({**cells, "groups": cells.get("groups") or defaults.get("groups")})
+    kind = _kind_of({**cells, "groups": True} if defaults.get("groups") else cells)
     for name in ("m", "tokens"):
         if ranged := _RANGE.fullmatch(str(cells.get(name))):
             cells = {**cells, f"min_{name}": ranged[1], name: ranged[2]}

@@ -253,6 +253,10 @@ def test_a_table_of_expert_layers(read, caplog):
         read(header + "1,256,128,4")
 
 
+def test_one_group_or_a_label_leaves_a_plain_product(read):
+    assert read("m,n,k,groups\n8,16,32,1\n4,16,32,mlp\n") == {"8x16x32 f32 nn": 1, "4x16x32 f32 nn": 1}
+
+
 def test_a_column_of_groups(read, caplog):
     counts = read("m,n,k,groups,tokens,routing\n1..8,16,32,4,x,skew:2\n8,16,32,,7,\n")
     assert list(counts) == [GroupedMatmul(range(1, 9), 16, 32, 4, routing="skew:2"), Matmul(8, 16, 32)]
