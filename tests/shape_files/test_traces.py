@@ -254,7 +254,7 @@ def test_a_table_of_expert_layers(read, caplog):
 
 
 def test_one_group_or_a_label_leaves_a_plain_product(read):
-    assert read("m,n,k,groups\n8,16,32,1\n4,16,32,mlp\n") == {"8x16x32 f32 nn": 1, "4x16x32 f32 nn": 1}
+    assert read("m,n,k,groups\n8,16,32,1\n4,16,32,mlp\n") == {Matmul(8, 16, 32): 1, Matmul(4, 16, 32): 1}
 
 
 def test_a_column_of_groups(read, caplog):
