@@ -1,26 +1,60 @@
-"""What a report needs of each workload's trials, without their decisions and traces."""
+"""What a report needs of each workload, without the decisions and traces of its trials.
+
+Workloads are read a page at a time, with a few queries for the page. Each page is one transaction, so all
+that is said of a workload is of one moment, and no writer waits for long.
+"""
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from metasched.database import queries
-from metasched.database.schema import targets, trials, workloads
+from metasched.database.schema import race_entries, races, targets, trials, workloads
 from metasched.database.store import Database
-from metasched.database.tasks import StoredTask, conditions, find_tasks, target_key, workload_key
-from metasched.records import Race, Status, Timing
+from metasched.database.tasks import (
+    HAS_RESULTS,
+    Conditions,
+    conditions,
+    first_of,
+    pairs,
+    target_key,
+    workload_key,
+)
+from metasched.records import Race, RaceEntry, Record, Status, Summary, Timing
 from metasched.target import Target
 from metasched.workload import Workload
 
 
 @dataclass(frozen=True)
 class History:
-    times: list[
-        float | None
-    ]  # of every trial in order; None unless it passed our checks and was timed as the best
+    # Of every trial in order: its screening time and how that was taken, or None unless it passed our checks.
+    times: list[tuple[float, Timing] | None]
     failures: list[tuple[str, str | None, int]]  # status, message and count, the most frequent first
     race: Race | None
+
+
+@dataclass(frozen=True)
+class Results:
+    """Of a workload on a target."""
+
+    summary: Summary
+    best: Record | None
+    history: History | None  # if it was asked for
+
+
+class Revision(NamedTuple):
+    """How far the stored results have got."""
+
+    last_trial: int
+    last_race: int
+    trials: int
+    usable: int
+    races: int
 
 
 def task_key(workload: Workload, target: Target) -> str:
@@ -28,30 +62,100 @@ def task_key(workload: Workload, target: Target) -> str:
     return f"{workload_key(workload)[:16]}-{target_key(target)[:8]}"
 
 
-def find_task(database: Database, key: str) -> StoredTask | None:
+def all_results(database: Database, target: str | None = None, histories: bool = False) -> Iterator[Results]:
+    return _in_pages(database, conditions(None, target, {}), histories)
+
+
+def results_by_key(database: Database, key: str) -> Results | None:
+    """With its history."""
     if not (parts := re.fullmatch(r"([0-9a-f]{16})-([0-9a-f]{8})", key)):
         return None
-    where = [
-        *conditions(None, None, {}),
-        workloads.c.key.startswith(parts[1]),
-        targets.c.key.startswith(parts[2]),
+    where = workloads.c.key.startswith(parts[1]), targets.c.key.startswith(parts[2])
+    return next(_in_pages(database, [*conditions(None, None, {}), *where], histories=True), None)
+
+
+def revision(database: Database, up_to: Revision | None = None) -> Revision:
+    """With `up_to`, what is left now of the rows that it counted."""
+
+    def read(connection: sa.Connection) -> Revision:
+        count, usable = sa.func.count(), sa.func.count().filter(queries.USABLE)
+        of_trials = sa.select(sa.func.coalesce(sa.func.max(trials.c.id), 0), count, usable)
+        of_races = sa.select(sa.func.coalesce(sa.func.max(races.c.id), 0), count)
+        if up_to:
+            of_trials = of_trials.where(trials.c.id <= queries.big(up_to.last_trial))
+            of_races = of_races.where(races.c.id <= queries.big(up_to.last_race))
+        last_trial, *counts = connection.execute(of_trials).one()
+        last_race, race_count = connection.execute(of_races).one()
+        return Revision(last_trial, last_race, counts[0], counts[1], race_count)
+
+    return database._connections.read(read)
+
+
+def results_since(database: Database, seen: Revision) -> Iterator[Results] | None:
+    """Of the workloads with newer trials or races. None if older ones have changed, as by pruning."""
+    if revision(database, seen) != seen:
+        return None
+    touched = sa.union(
+        sa.select(trials.c.workload_id).where(trials.c.id > queries.big(seen.last_trial)),
+        sa.select(races.c.workload_id).where(races.c.id > queries.big(seen.last_race)),
+    )
+    return _in_pages(database, [*conditions(None, None, {}), workloads.c.id.in_(touched)], histories=False)
+
+
+def _in_pages(database: Database, where: Conditions, histories: bool) -> Iterator[Results]:
+    read = database._connections.read
+    ids = read(lambda connection: sorted(set(connection.scalars(pairs([*where, HAS_RESULTS])))))
+    for start in range(0, len(ids), queries.PAGE):
+        page = [*where, workloads.c.id.in_(ids[start : start + queries.PAGE])]
+        yield from read(partial(_results, where=page, histories=histories))
+
+
+def _results(connection: sa.Connection, where: Conditions, histories: bool) -> list[Results]:
+    summaries = queries.summaries(connection, where)
+    winners = {(each.workload, each.target): each for each in queries.best_records(connection, where, None)}
+    pasts = _histories(connection, where) if histories else [None] * len(summaries)
+    return [
+        Results(summary, winners.get((summary.workload, summary.target)), past)
+        for summary, past in zip(summaries, pasts, strict=True)
     ]
-    return next(iter(database._connections.read(lambda connection: find_tasks(connection, where))), None)
 
 
-def history(database: Database, workload: Workload, target: Target) -> History:
-    def read(connection: sa.Connection, task: StoredTask) -> History:
-        own, count = task.owns(trials), sa.func.count()
-        race, fastest = queries.latest_race(connection, task), queries.fastest_trials(connection, task, 1)
-        timings = [Timing.of(each.method) for each in fastest]
-        alike = sa.and_(queries.USABLE, queries.TIMING.in_([each.value for each in timings]))
-        times = sa.select(sa.case((alike, trials.c.seconds))).where(own).order_by(trials.c.id)
-        cause = trials.c.status, trials.c.error
-        failures = sa.select(*cause, count).where(own, trials.c.status != Status.OK.value).group_by(*cause)
-        return History(
-            list(connection.scalars(times)),
-            [(row[0], row[1], row[2]) for row in connection.execute(failures.order_by(count.desc(), *cause))],
-            race,
+def _histories(connection: sa.Connection, where: Conditions) -> Sequence[History]:
+    """In the order of `queries.summaries`."""
+    latest = first_of(races, *queries.LATEST_FIRST).label("race")
+    tasks = connection.execute(pairs([*where, HAS_RESULTS], latest)).all()
+    owner = trials.c.workload_id, trials.c.target_id
+    screened = sa.case((queries.USABLE, trials.c.seconds)), queries.TIMING
+    query = sa.select(*owner, *screened, trials.c.status, trials.c.error).where(
+        trials.c.workload_id.in_({task.workload_id for task in tasks}),
+        trials.c.target_id.in_({task.target_id for task in tasks}),
+    )
+    times: dict[Any, list[tuple[float, Timing] | None]] = defaultdict(list)
+    failures: dict[Any, Counter[tuple[str, str | None]]] = defaultdict(Counter)
+    timings = {each.value: each for each in Timing}
+    for workload_id, target_id, seconds, timing, status, error in connection.execute(
+        query.order_by(trials.c.id)
+    ):
+        times[workload_id, target_id].append(None if seconds is None else (seconds, timings[timing]))
+        if status != Status.OK:
+            failures[workload_id, target_id][status, error] += 1
+    raced = _races(connection, [task.race for task in tasks if task.race])
+    return [
+        History(
+            times[task[:2]],
+            [(*cause, count) for cause, count in failures[task[:2]].most_common()],
+            raced.get(task.race),
         )
+        for task in tasks
+    ]
 
-    return database._about(workload, target, read) or History([], [], None)
+
+def _races(connection: sa.Connection, ids: list[int]) -> dict[int, Race]:
+    entries: dict[int, list[RaceEntry]] = defaultdict(list)
+    query = sa.select(race_entries).where(race_entries.c.race_id.in_(ids), queries.STILL_IN)
+    for row in connection.execute(query.order_by(race_entries.c.id)):
+        entries[row.race_id].append(queries.entry_of(row))
+    return {
+        row.id: Race(tuple(entries[row.id]), row.method, row.trials, row.versions)
+        for row in connection.execute(sa.select(races).where(races.c.id.in_(ids)))
+    }

@@ -129,7 +129,7 @@ def entry_of(row: Any) -> RaceEntry:
 
 
 # A kernel that has failed a check since its race is out of it.
-_STILL_IN = sa.or_(
+STILL_IN = sa.or_(
     race_entries.c.trial_id.is_(None),
     sa.select(USABLE).where(trials.c.id == race_entries.c.trial_id).scalar_subquery(),
 )
@@ -148,7 +148,7 @@ def latest_race(connection: sa.Connection, task: StoredTask) -> Race | None:
 
 def race_of(connection: sa.Connection, race_id: int) -> Race:
     race = connection.execute(sa.select(races).where(races.c.id == race_id)).one()
-    query = sa.select(race_entries).where(race_entries.c.race_id == race_id, _STILL_IN)
+    query = sa.select(race_entries).where(race_entries.c.race_id == race_id, STILL_IN)
     entries = tuple(map(entry_of, connection.execute(query.order_by(race_entries.c.id))))
     return Race(entries, race.method, race.trials, race.versions)
 
@@ -176,7 +176,7 @@ def _leaders(connection: sa.Connection, race_ids: Collection[int]) -> dict[tuple
     """The fastest entry by race and role. Whole races would take several times as long to decode."""
     entry = race_entries.c
     columns = entry.race_id, entry.role, entry.trial_id, entry.vendor_name, entry.seconds, races.c.method
-    query = sa.select(*columns).join(races).where(entry.race_id.in_(race_ids), _STILL_IN)
+    query = sa.select(*columns).join(races).where(entry.race_id.in_(race_ids), STILL_IN)
     rows = connection.execute(query.order_by(entry.seconds.desc(), entry.id.desc())).all() if race_ids else ()
     return {(row[0], row[1]): row for row in rows}
 

@@ -8,6 +8,7 @@ import typer
 from metasched.cli import options as opt
 from metasched.cli.db_options import OnlyTarget, open_existing
 from metasched.cli.output import note
+from metasched.errors import InputError
 from metasched.integers import whole_number
 
 
@@ -26,5 +27,9 @@ def report(
     whole_number("--sources", sources, least=0)
     check_destination(output)
     with open_existing(db) as database:
+        if target is not None and not database.workloads(target):
+            raise InputError(
+                f"nothing is tuned on a target that matches {target!r}; see `metasched db stats`"
+            )
         write_page(output, whole_page(database, target, sources))
     note(f"wrote {output}")

@@ -44,14 +44,13 @@ function plot(width, across, up, titles) {
   };
 }
 
-function searchChart(width, row, { trials, steps, dots }) {
+function searchChart(width, { trials, steps, dots }) {
   const ticks = evenTicks(0, trials, width / 70).filter(Number.isInteger);
   const across = { ticks, label: whole, at: (value) => value / trials };
-  const times = [...steps, ...dots].map(([, seconds]) => seconds).concat(row.vendorSeconds ?? []);
+  const times = [...steps, ...dots].map(([, seconds]) => seconds);
   const chart = plot(width, across, logAxis(times, 1.15, 6, (value) => duration(value, 1)), ["trial", "time"]);
   const tip = ([number, seconds]) => `trial ${number}: ${duration(seconds)}`;
   for (const point of dots) chart.dot("trial", point, 2.5, tip(point));
-  if (row.vendorSeconds) chart.line("library", [[0, row.vendorSeconds], [trials, row.vendorSeconds]]);
   chart.line("ours", steps.flatMap(([number, seconds], index) => [[number, seconds], [steps[index + 1]?.[0] ?? trials, seconds]]));
   for (const point of steps) chart.dot("ours", point, 3.5, tip(point));
   return chart.node;

@@ -17,6 +17,36 @@ function svg(tag, attributes, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+// Leaves alone what would not change, so that selected text and the focus survive an update.
+function put(holder, ...children) {
+  const wanted = filled(holder.cloneNode(), {}, children);
+  if (!wanted.isEqualNode(holder)) holder.replaceChildren(...wanted.childNodes);
+}
+
+// Makes `nodes` the children of `parent`. `fixed` is never moved, as that would reset its scrolling and focus.
+function arrange(parent, nodes, fixed = []) {
+  const kept = new Set(nodes);
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  let next = null;
+  for (const node of nodes.toReversed()) {
+    const stays = node.parentNode === parent && (fixed.includes(node) || node.nextSibling === next);
+    if (!stays) parent.insertBefore(node, next);
+    next = node;
+  }
+}
+
+function say(id, words) {
+  Object.assign(byId(id), { textContent: words, hidden: !words });
+}
+
+async function fetched(path) {
+  // Not relative to the document, whose address may hold a password, which fetch refuses.
+  const address = new URL(`report/${path}`, location.origin + location.pathname);
+  const response = await fetch(address, { signal: AbortSignal.timeout(180_000) }).catch(() => null);
+  if (!response?.ok) throw new Error(response ? `the server answered ${response.status}` : "the server does not answer");
+  return response.json();
+}
+
 function stripe(fraction) {
   const node = html("i");
   node.style.width = `${100 * fraction}%`;

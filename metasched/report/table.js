@@ -1,78 +1,50 @@
-// The totals and the table: filtering, sorting, pages and CSV.
+// Draws the totals and the table.
 
 const PAGE_ROWS = 50;
-// A TIR function races its own unscheduled form, which would flatter the totals.
-const versusVendor = (row) => (row.dtype ? row.speedup : null);
-const RESULTS = {
-  "": () => true,
-  faster: (row) => versusVendor(row) >= 1,
-  slower: (row) => (versusVendor(row) ?? 1) < 1,
-  failures: (row) => row.failures > 0,
-};
+const doublings = (speedup) => Math.abs(Math.log2(speedup ?? 1));
+let variety; // what differs among all the rows, and so has to be shown
+let opened = null; // the open row: its line, the line below it, and its Details
 
-const searchable = (text) => text.toLowerCase().replaceAll("×", "x");
-for (const row of data.rows) {
-  row.tflops = row.seconds && row.flops ? row.flops / row.seconds / 1e12 : null;
-  row.speedup = row.seconds && row.vendorSeconds ? row.vendorSeconds / row.seconds : null;
-  row.words = searchable([row.workload, row.dtype, row.target, row.space].join(" "));
+function surveyRows() {
+  const [targets, timings, labels] = ["target", "timing", "label"].map((name) => distinct(data.rows, name));
+  // The gauges reach as far as the data do, unless an outlier would flatten the rest.
+  const gauge = Math.min(1.5, data.rows.reduce((most, row) => Math.max(most, doublings(versusVendor(row))), 0.25));
+  variety = { targets, timings, labels, gauge };
 }
 
-// The gauges reach as far as the data do, unless an outlier would flatten the rest.
-const doublings = (speedup) => Math.abs(Math.log2(speedup ?? 1));
-const GAUGE_DOUBLINGS = Math.min(1.5, data.rows.reduce((most, row) => Math.max(most, doublings(versusVendor(row))), 0.25));
-
-const distinct = (rows, name) => [...new Set(rows.map((row) => row[name]).filter(Boolean))];
-const shortTarget = (target) => target.replace(/^\w+: (NVIDIA )?| \(sm_\w+\)$/g, "");
-const severalTargets = distinct(data.rows, "target").length > 1;
-const view = { sort: "speedup", descending: true, page: 0, open: location.hash.slice(1), rows: [] };
+const modelOf = (target) => target.replace(/^\w+: (NVIDIA )?| \([^()]*\)$/g, "");
+// Only where the model alone would not tell two targets apart.
+const variantOf = (target) =>
+  variety.targets.some((other) => other !== target && modelOf(other) === modelOf(target)) ? target.match(/\(([^()]*)\)$/)[1] : "";
+const shortTarget = (target) => [modelOf(target), variantOf(target)].filter(Boolean).join(", ");
+const remark = (words) => words && html("small", "quiet", words);
 
 function workloadCell(row) {
   const [, first, rest] = row.workload.match(/^([^ (]*)(.*)$/s);
   const name = row.dtype ? first.replaceAll("x", "×") : first; // a function keeps its spelling
-  const where = severalTargets && html("small", "quiet", shortTarget(row.target));
+  const where = variety.targets.length > 1 && remark(shortTarget(row.target));
   const button = html("button", "", html("b", "", name), html("span", "quiet", rest), where);
-  return filled(button, { type: "button", "aria-expanded": false }, []);
+  return filled(button, { type: "button", "aria-expanded": row.key === view.open }, []);
 }
 
-function speedupCell({ speedup, provisional, seconds, unverified }) {
-  if (speedup === null) {
-    return html("span", "quiet", provisional ? "provisional" : seconds ? "no baseline" : unverified ? "unverified" : "no kernel");
-  }
-  const gauge = html("span", "gauge", stripe(Math.min(1, doublings(speedup) / GAUGE_DOUBLINGS) / 2));
+function speedupCell({ speedup, result }) {
+  if (speedup === null) return html("span", "quiet", result);
+  const gauge = html("span", "gauge", stripe(Math.min(1, doublings(speedup) / variety.gauge) / 2));
   return html("span", speedup >= 1 ? "good" : "bad", gauge, html("b", "", ratio(speedup)));
 }
 
-const optional = (name, format) => (row) => (row[name] ? format(row[name]) : html("span", "quiet", "–"));
+const optional = (name, format) => (row) => (row[name] ? format(row[name], row) : html("span", "quiet", "–"));
 const COLUMNS = [
   ["workload", "Workload", workloadCell],
-  ["target", "Target", (row) => filled(html("span", "", shortTarget(row.target)), { title: row.target }, [])],
+  ["target", "Target", ({ target }) => filled(html("span", "", modelOf(target), remark(variantOf(target))), { title: target }, [])],
   ["space", "Space", optional("space", String)],
   ["trials", "Trials", (row) => whole(row.trials)],
   ["failures", "Failed", optional("failures", whole)],
   ["tflops", "TFLOPS", optional("tflops", (value) => figure(value, 3, 3))],
-  ["seconds", "Time", optional("seconds", duration)],
-  ["vendorSeconds", "Vendor", optional("vendorSeconds", duration)],
+  ["seconds", "Time", optional("seconds", (value, row) => [duration(value), variety.timings.length > 1 && remark(row.timing)])],
+  ["vendorSeconds", "Baseline", optional("vendorSeconds", (value, row) => [duration(value), variety.labels.length > 1 && remark(row.label)])],
   ["speedup", "Speed-up", speedupCell],
-].filter(([name]) => name !== "target" || severalTargets);
-
-const collator = new Intl.Collator("en", { numeric: true });
-
-// Rows without a value come last in both directions.
-function compare(first, second) {
-  const [a, b] = [first[view.sort], second[view.sort]];
-  if (a === null || b === null) return (a === null) - (b === null);
-  return (typeof a === "string" ? collator.compare(a, b) : a - b) * (view.descending ? -1 : 1);
-}
-
-function select() {
-  const words = searchable(byId("search").value).split(/\s+/);
-  const [target, dtype, result] = ["target", "dtype", "result"].map((id) => byId(id).value);
-  view.page = 0;
-  view.rows = data.rows
-    .filter((row) => words.every((word) => row.words.includes(word)) && RESULTS[result](row))
-    .filter((row) => (!target || row.target === target) && (!dtype || row.dtype === dtype))
-    .sort(compare);
-}
+];
 
 function drawTiles() {
   const { rows } = view;
@@ -84,9 +56,12 @@ function drawTiles() {
   const tile = (name, value, remark, mood) =>
     html("div", "card", html("dt", "", name), html("dd", mood, value), html("dd", "", remark));
   const faster = raced.filter(RESULTS.faster).length;
-  byId("tiles").replaceChildren(
+  const methods = distinct(raced, "timing");
+  const timed = methods.length > 1 ? `over ${methods.length} timing methods` : methods[0];
+  put(
+    byId("tiles"),
     raced.length
-      ? tile("Speed-up", ratio(mean), `geometric mean against ${vendors}`, mean >= 1 ? "good" : "bad")
+      ? tile("Speed-up", ratio(mean), `geometric mean against ${vendors}, ${timed}`, mean >= 1 ? "good" : "bad")
       : tile("Speed-up", "–", "no race against a vendor"),
     tile("Faster than the vendor", whole(faster), `of ${whole(raced.length)} raced`),
     tile("Workloads", whole(rows.length), `on ${targets.length === 1 ? shortTarget(targets[0]) : counted(targets.length, "target")}`),
@@ -94,39 +69,52 @@ function drawTiles() {
   );
 }
 
+function drawFilters() {
+  for (const id of ["target", "dtype", "timing"]) {
+    const menu = byId(id);
+    const { value } = menu; // it stays a choice even when its last row has gone
+    const choices = distinct([...data.rows, { [id]: value }], id).sort(collator.compare);
+    put(menu, menu.options[0].cloneNode(true), choices.map((choice) => new Option(choice, choice)));
+    Object.assign(menu, { value, hidden: choices.length < 2 && !value });
+  }
+}
+
+function drawHeadings() {
+  for (const [index, [name, title]] of COLUMNS.entries()) {
+    const heading = byId("table").tHead.rows[0].cells[index];
+    put(heading.firstChild, name === "vendorSeconds" && variety.labels.length === 1 ? variety.labels[0] : title);
+    heading.ariaSort = name !== view.sort ? null : view.descending ? "descending" : "ascending";
+  }
+  byId("table").classList.toggle("one-target", variety.targets.length < 2);
+}
+
 // A cell that spans hidden columns would add them back.
 const shownColumns = () => [...byId("table").tHead.rows[0].cells].filter((cell) => cell.offsetWidth).length;
 
-function expand(line, row) {
-  const holder = html("div", "panels");
-  line.after(html("tr", "details", filled(html("td", "", holder), { colspan: shownColumns() }, [])));
-  line.querySelector("button").ariaExpanded = true;
-  showDetails(holder, row);
-}
-
-function toggle(line, row) {
-  const top = line.getBoundingClientRect().top;
-  document.querySelector(".details")?.remove();
-  document.querySelector("[aria-expanded=true]")?.setAttribute("aria-expanded", false);
-  view.open = view.open === row.key ? "" : row.key;
-  if (view.open) expand(line, row);
-  scrollBy(0, line.getBoundingClientRect().top - top);
-  history.replaceState(null, "", `${document.URL.split("#")[0]}#${view.open}`);
+function lineOf(row) {
+  const kept = [...byId("table").tBodies[0].rows].find((line) => line.dataset.key === row.key);
+  const line = kept ?? filled(html("tr", "row", COLUMNS.map(([name]) => html("td", name))), { "data-key": row.key }, []);
+  for (const [index, [, , cell]] of COLUMNS.entries()) put(line.cells[index], cell(row));
+  line.onclick = () => toggle(line, row.key);
+  return line;
 }
 
 function drawTable() {
-  const [table, start] = [byId("table"), view.page * PAGE_ROWS];
+  view.page = Math.max(0, Math.min(view.page, Math.ceil(view.rows.length / PAGE_ROWS) - 1));
+  const start = view.page * PAGE_ROWS;
   const shown = view.rows.slice(start, start + PAGE_ROWS);
-  for (const [index, [name]] of COLUMNS.entries()) {
-    table.tHead.rows[0].cells[index].ariaSort = name !== view.sort ? null : view.descending ? "descending" : "ascending";
-  }
-  table.tBodies[0].replaceChildren();
-  for (const row of shown) {
-    const line = html("tr", "row", COLUMNS.map(([name, , cell]) => html("td", name, cell(row))));
-    line.onclick = () => toggle(line, row);
-    table.tBodies[0].append(line);
-    if (row.key === view.open) expand(line, row);
-  }
+  const focused = document.activeElement.closest(".row");
+  if (opened?.details.key !== view.open) opened = null;
+  const lines = shown.flatMap((row) => {
+    if (row.key !== view.open) return [lineOf(row)];
+    const details = opened?.details ?? new Details(row.key);
+    opened = { details, line: lineOf(row), below: opened?.below ?? html("tr", "details", html("td", "", details.holder)) };
+    opened.below.firstChild.colSpan = shownColumns();
+    details.update();
+    return [opened.line, opened.below];
+  });
+  arrange(byId("table").tBodies[0], lines, [opened?.line, opened?.below]);
+  focused?.querySelector("button").focus({ preventScroll: true });
   const paged = view.rows.length > PAGE_ROWS;
   const range = paged ? `${whole(start + 1)}–${whole(start + shown.length)} of ` : "";
   byId("count").textContent = shown.length ? range + counted(view.rows.length, "workload") : "No workload matches.";
@@ -134,10 +122,55 @@ function drawTable() {
   Object.assign(byId("next"), { hidden: !paged, disabled: start + PAGE_ROWS >= view.rows.length });
 }
 
-function refresh() {
-  select();
+function redraw() {
+  surveyRows();
+  byId("content").hidden = !data.rows.length;
+  byId("empty").hidden = data.rows.length > 0 || jobsUnderWay;
+  drawFilters();
+  drawHeadings();
   drawTiles();
   drawTable();
+  remember();
+}
+
+// In the browser's history, from which Back and a reload restore it.
+function remember() {
+  const { sort, descending, page, open } = view;
+  const state = { view: { sort, descending, page }, filters: FILTERS.map((id) => byId(id).value) };
+  const address = document.URL.split("#")[0] + (open && `#${open}`);
+  if (address !== document.URL || JSON.stringify(state) !== JSON.stringify(history.state)) history.replaceState(state, "", address);
+}
+
+function keepingInView(node, change) {
+  const top = node?.getBoundingClientRect().top;
+  change();
+  if (node?.isConnected) scrollBy(0, node.getBoundingClientRect().top - top);
+}
+
+const pageOf = (key) => Math.floor(view.rows.findIndex((row) => row.key === key) / PAGE_ROWS); // or -1
+
+// For news from the server, which `change` takes in. What the reader is looking at stays where it is.
+function redrawInPlace(change = () => {}) {
+  const showing = opened?.line.isConnected;
+  const inSight = showing && opened.below.getBoundingClientRect().bottom > 0 && opened.line.getBoundingClientRect().top < innerHeight;
+  keepingInView(scrollY > 0 ? (inSight ? opened.line : byId("table")) : null, () => {
+    change();
+    select();
+    if (showing && pageOf(view.open) >= 0) view.page = pageOf(view.open);
+    redraw();
+  });
+}
+
+function toggle(line, key) {
+  view.open = view.open === key ? "" : key;
+  say("notice", "");
+  keepingInView(line, redraw);
+}
+
+function refresh() {
+  view.page = 0;
+  select();
+  redraw();
 }
 
 function sortBy(name) {
@@ -148,53 +181,6 @@ function sortBy(name) {
 
 function turnPage(step) {
   view.page += step;
-  drawTable();
+  redraw();
   if (byId("filters").getBoundingClientRect().top < 0) byId("filters").scrollIntoView();
 }
-
-function csvCell(value) {
-  if (typeof value !== "string") return value ?? "";
-  // A spreadsheet would run it as a formula.
-  const inert = /^(\s*[=+\-@]|[\t\r\n])/.test(value) ? `'${value}` : value;
-  return `"${inert.replaceAll('"', '""')}"`;
-}
-
-function saveCsv() {
-  const names = ["workload", "target", "space", "trials", "failures", "tflops", "seconds", "vendor", "vendorSeconds", "speedup"];
-  const header = names.map((name) => name.replace("Seconds", "_seconds"));
-  const lines = [header, ...view.rows.map((row) => names.map((name) => csvCell(row[name])))];
-  const file = new Blob(["\ufeff", ...lines.map((cells) => `${cells.join(",")}\r\n`)], { type: "text/csv" });
-  Object.assign(html("a"), { href: URL.createObjectURL(file), download: "metasched.csv" }).click();
-}
-
-function showLinked() {
-  view.open = location.hash.slice(1);
-  view.page = Math.floor(Math.max(0, view.rows.findIndex((row) => row.key === view.open)) / PAGE_ROWS);
-  drawTable();
-  document.querySelector(".details")?.previousSibling.scrollIntoView();
-}
-
-function start() {
-  byId("origin").textContent = [data.database, data.details ? "" : "live", moment(data.made)].filter(Boolean).join(" · ");
-  byId(data.rows.length ? "content" : "empty").hidden = false;
-  for (const id of ["target", "dtype"]) {
-    const choices = distinct(data.rows, id).sort(collator.compare);
-    byId(id).append(...choices.map((choice) => new Option(choice, choice)));
-    byId(id).hidden = choices.length < 2;
-  }
-  for (const [name, title] of COLUMNS) {
-    const button = Object.assign(html("button", "", title), { type: "button", onclick: () => sortBy(name) });
-    byId("table").tHead.rows[0].append(filled(html("th", name, button), { scope: "col" }, []));
-  }
-  byId("filters").oninput = refresh;
-  byId("previous").onclick = () => turnPage(-1);
-  byId("next").onclick = () => turnPage(1);
-  byId("csv").onclick = saveCsv;
-  onresize = () => document.querySelector(".details > td")?.setAttribute("colspan", shownColumns());
-  onhashchange = showLinked;
-  select();
-  drawTiles();
-  showLinked();
-}
-
-start();

@@ -1,32 +1,43 @@
-"""The live report. Its page holds the table alone, and asks for a workload's details when they are opened."""
+"""The live report. Its page holds the table alone, and asks for changes and for an open row's details."""
 
 import threading
-from typing import Any
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi import APIRouter, HTTPException, Query
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from pydantic import Field
 
 from metasched.database import Database
-from metasched.database.histories import find_task
-from metasched.database.job_queue import JobQueue
-from metasched.database.tasks import StoredTask
+from metasched.database.histories import (
+    Results,
+    Revision,
+    all_results,
+    results_by_key,
+    results_since,
+    revision,
+)
+from metasched.database.job_queue import MAX_ID, JobQueue
 from metasched.report import live_page
-from metasched.report.content import details_of
+from metasched.report.content import details_of, row_of
 from metasched.report.extras import cached_source, local_roofline, roof_of, sources_of
+from metasched.service.activity import Activity
 from metasched.service.device_slots import this_machine
 from metasched.tuning.roofline import Roofline
 
+_PARTS = len(Revision._fields)
+_Count = Annotated[int, Field(ge=0, le=MAX_ID)]
 _BUSY = "it has to be compiled, which would disturb the job that is timing this CPU; open it again later"
 
 
 def report_routes(database: Database, queue: JobQueue) -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    working, machine = threading.Lock(), this_machine()
+    working, machine, activity = threading.Lock(), this_machine(), Activity(queue)
 
-    def find(key: str) -> StoredTask:
-        if (task := find_task(database, key)) is None:
+    def find(key: str) -> Results:
+        if (results := results_by_key(database, key)) is None:
             raise HTTPException(404, "the database holds no such workload; reload the page")
-        return task
+        return results
 
     def cpu_is_timed() -> bool:
         return any(each.job_id for each in queue.devices() if (each.machine, each.name) == (machine, "cpu"))
@@ -39,15 +50,25 @@ def report_routes(database: Database, queue: JobQueue) -> APIRouter:
     def page_by_name() -> RedirectResponse:
         return RedirectResponse("./")
 
+    @router.get("/report/changes")
+    def changes(since: Annotated[list[_Count], Query(min_length=_PARTS, max_length=_PARTS)]) -> JSONResponse:
+        """The rows that have changed since this revision, or all of them with `whole`; and the jobs."""
+        news = activity.now()  # first, so that a job is never shown as done without its result
+        seen, now = Revision(*since), revision(database)
+        changed = () if now == seen else results_since(database, seen)
+        rows = list(map(row_of, all_results(database) if changed is None else changed))
+        made = datetime.now(UTC).isoformat(timespec="seconds")
+        return JSONResponse(news | {"revision": now, "made": made, "whole": changed is None, "rows": rows})
+
     @router.get("/report/{key}")
     def details(key: str) -> dict[str, Any]:
-        task = find(key)
-        return details_of(database, task.workload, task.target, database.best(task.workload, task.target))
+        results = find(key)
+        return details_of(results) | {"row": row_of(results)}
 
     @router.get("/report/{key}/extras")
     def extras(key: str, record: int | None = None) -> dict[str, Any]:
         """What may take seconds. `record` is the winner that the page shows."""
-        task = find(key)
+        task = find(key).summary
         winner = None if record is None else database.trial(record)
         source, roofline = winner and cached_source(winner), Roofline.known(task.target)
         if (winner and not source) or not roofline:

@@ -11,12 +11,13 @@ import pytest
 from made_up import H100, function_workload, store
 from postgres import unavailable
 from processes import run
-from servers import Server
+from servers import Server, until
 
 import metasched
 from metasched import Database, Matmul, Target
 from metasched.database.job_queue import JobQueue
-from metasched.records import Measurement, Status
+from metasched.database.job_records import Device
+from metasched.records import Measurement, Race, RaceEntry, Role, Status, VendorCall
 from metasched.report import live_page, whole_page
 from metasched.tuning.roofline import Roofline
 
@@ -30,6 +31,7 @@ OFFLINE = [
     "--disable-quic",
 ]
 HOSTILE = '=1+1"</script><img src=x onerror=alert(1)><!--$data&lt;'
+SOURCE = {"language": "CUDA C++", "text": "line\n" * 200}
 LARGE, SKINNY = Matmul(4096, 4096, 4096, dtype="bf16"), Matmul(1, 4096, 4096, dtype="f16", layout="nt")
 
 
@@ -50,15 +52,18 @@ def visit(browser, tmp_path):
     """Opens a page's text or a server's URL. Any error, dialog or request elsewhere fails the test."""
     faults, contexts = [], []
 
-    def open_page(text=None, url=None, fragment="", width=1200, **options):
+    def open_page(text=None, url=None, fragment="", width=1200, tolerated=None, **options):
         if text:
             (tmp_path / "page.html").write_text(text, encoding="utf-8")
         address = url or (tmp_path / "page.html").as_uri()
         contexts.append(browser.new_context(viewport={"width": width, "height": 800}, **options))
         page = contexts[-1].new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)
-        page.on("console", lambda message: faults.append(message.text))
+        page.on(
+            "console",
+            lambda message: (tolerated and tolerated in message.text) or faults.append(message.text),
+        )
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
         page.goto(address + fragment)
@@ -95,6 +100,17 @@ def opened(page, text):
     return page.locator(".details")
 
 
+def saved_csv(page):
+    with page.expect_download() as saving:
+        page.click("#csv")
+    with open(saving.value.path(), encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def top_of(locator):
+    return pytest.approx(locator.bounding_box()["y"], abs=1.5)  # scrolling is by whole pixels
+
+
 def centres(chart, selector):
     chart.locator(selector).first.wait_for(state="attached")
     return chart.locator(selector).evaluate_all(
@@ -126,7 +142,7 @@ def test_totals_sorting_and_filtering(visit, sample):
     assert column(page, "failures") == ["2", "3"]
     page.select_option("#dtype", "bfloat16")
     assert column(page, "tflops") == ["687"]
-    page.select_option("#target", "cuda: NVIDIA Z9 (sm_90a)")
+    page.select_option("#target", "cuda: NVIDIA Z9 (sm_90a, 132 multiprocessors)")
     assert page.inner_text("#count") == "No workload matches."
 
 
@@ -159,6 +175,98 @@ def test_details(visit, sample):
     assert "matmuls only" in opened(page, "softmax").inner_text()
 
 
+def test_words_match_whole_and_every_result_can_be_selected(visit):
+    with Database(":memory:") as database:
+        fill(database)
+        store(database, Matmul(64, 64, 640), [1e-6])
+        store(database, Matmul(164, 64, 64), [1e-6])
+        page = visit(whole_page(database, sources=0))
+    for words, count in {
+        "64x64x64": 1,
+        "f16": 1,
+        "float16": 1,
+        "bf": 1,
+        "x640": 1,
+        "640": 1,
+        "softmax(": 1,
+        "64x64": 5,
+    }.items():
+        page.fill("#search", words)
+        assert len(column(page, "workload")) == count, words
+    page.fill("#search", "")
+    assert sorted(row["result"] for row in saved_csv(page)) == [
+        "no kernel",
+        *["provisional"] * 3,
+        *["raced"] * 3,
+    ]
+    for result, count in (("provisional", 3), ("no kernel", 1)):
+        page.select_option("#result", result)
+        assert column(page, "speedup") == [result] * count
+
+
+def test_back_and_links(visit, sample, tmp_path):
+    page = visit(sample)
+    opened(page, "bf16")
+    link = page.url
+    opened(page, "f16 nt")
+    page.fill("#search", "4096")
+    page.select_option("#result", "slower")
+    page.goto("about:blank")
+    page.go_back()
+    assert (page.input_value("#search"), page.input_value("#result")) == ("4096", "slower")
+    assert column(page, "speedup") == ["0.50×"] and len(saved_csv(page)) == 1
+
+    page.goto(link)
+    assert "filters hid" in page.locator("#notice:visible").inner_text()
+    assert page.input_value("#search") == "" and "record 4" in page.inner_text(".details")
+
+    with Database(":memory:") as database:
+        fill(database)
+        page = visit(whole_page(database, "z9", sources=0), fragment=f"#{link.split('#')[1]}")
+        assert "match “z9”" in page.inner_text("#origin")
+        assert "not in this report, which holds only" in page.inner_text("#notice")
+        assert "target that matches “z8”" in visit(whole_page(database, "z8")).inner_text("#empty")
+
+
+def test_unlike_things_are_told_apart(visit):
+    ranged, cpu = Matmul(16, 64, 64, min_m=1), Target("cpu", "Some CPU", "avx2", 4, vector_bytes=32)
+    with Database(":memory:") as database:
+        store(database, ranged, [1e-7, "crash"], text="word " * 12)
+        timed = Measurement(Status.OK, 3e-6, method="in context")
+        best = database.add_trial(ranged, H100, "space", {}, timed, trace="", strategy="test")
+        ours = RaceEntry(4e-6, None, 0.0, True, best.id, None, 1e-6, {1: 4e-6})
+        theirs = RaceEntry(8e-6, None, 0.0, True, None, VendorCall("cuBLAS", Role.DEFAULT), 5e-7, {1: 2e-6})
+        database.add_race(ranged, H100, Race((ours, theirs), "timed in context", 3, {}))
+        for number in range(3):
+            failure = Measurement(Status.TIMEOUT, error=f"{number} " * 300)
+            database.add_trial(ranged, H100, "space", {"n": number}, failure, trace="", strategy="test")
+        store(database, Matmul(8, 8, 8), [1e-6], vendor=1e-6)
+        store(database, Matmul(8, 8, 8), [1e-6], target=replace(H100, cores=114))
+        for target in (cpu, replace(cpu, cores=8)):
+            store(database, function_workload(), [1e-6], vendor=1e-6, target=target)
+        page = visit(whole_page(database, sources=0))
+    assert len(set(column(page, "target"))) == 4 == page.locator("#target option").count() - 1
+    assert page.inner_text("th.vendorSeconds") == "Baseline"
+    assert "Unscheduled" in page.locator(".row", has_text="softmax").first.inner_text()
+    assert "Vendor" not in page.locator(".row", has_text="softmax").first.inner_text()
+
+    details = opened(page, "2.00×")
+    assert (
+        len(centres(details, ".search circle.trial")) == 1 and not details.locator(".search .library").count()
+    )
+    assert "Left out: 1 trial timed by another method" in details.locator(".search").inner_text()
+    assert centres(details, ".roofline circle.ours") and not details.locator("circle.other").count()
+    assert details.locator(".race th").all_inner_texts() == ["", "in context", "back to back"]
+    assert details.locator(".race tr").last.inner_text().split() == ["cuBLAS", "8.000", "µs", "0.5000", "µs"]
+    by_m = [line.split() for line in details.locator(".by-m tbody tr").all_inner_texts()]
+    assert [(line[0], line[-1]) for line in by_m] == [("1", "0.50×"), ("16", "2.00×")]
+    assert details.locator("section.winner").bounding_box()["height"] < 200  # beside long failures
+
+    assert "over 2 timing methods" in page.inner_text("#tiles")
+    page.select_option("#timing", "in context")
+    assert column(page, "seconds") == ["4.000 µs\nin context"]
+
+
 def test_narrow_screens_and_the_dark(visit, sample):
     brightness = {}
     for scheme, width in (("light", 320), ("dark", 830)):
@@ -177,7 +285,7 @@ def test_text_stays_text_in_the_page_and_in_csv(visit, any_db):
             target = replace(H100, model=model)
             store(database, function_workload(HOSTILE), [1e-6, "crash"], 2e-6, target=target, text=HOSTILE)
         page = visit(whole_page(database, sources=0))
-    page.select_option("#target", f"cuda: {HOSTILE} (sm_90a)")
+    page.select_option("#target", f"cuda: {HOSTILE} (sm_90a, 132 multiprocessors)")
     details = opened(page, "2.00×")
     assert all(HOSTILE in column(page, name)[0] for name in ("workload", "target", "space"))
     assert all(
@@ -185,10 +293,7 @@ def test_text_stays_text_in_the_page_and_in_csv(visit, any_db):
     )
     assert not page.locator("img").count()
     assert "of 0 raced" in page.inner_text("#tiles")  # a function has no vendor
-    with page.expect_download() as saving:
-        page.click("#csv")
-    with open(saving.value.path(), encoding="utf-8-sig", newline="") as file:
-        (row,) = csv.DictReader(file)
+    (row,) = saved_csv(page)
     assert (row["space"], row["workload"][:2], float(row["speedup"])) == (f"'{HOSTILE}", "'=", 2)
 
 
@@ -222,7 +327,12 @@ def test_the_command_replaces_nothing_but_a_report(visit, db, tmp_path):
         "tuning.db"
     )
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for options in (["--db", db, "-o", db], ["--db", db, "-o", "absent/report.html"], ["--db", "absent.db"]):
+    for options in (
+        ["--db", db, "--target", "h100"],
+        ["--db", db, "-o", db],
+        ["--db", db, "-o", "absent/report.html"],
+        ["--db", "absent.db"],
+    ):
         done = run("report", *options, cwd=tmp_path)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -243,7 +353,7 @@ def test_real_sources_and_peaks_live_and_saved(visit, db, cpu, tmp_path, monkeyp
 
             # While a job times this CPU, nothing else may work on it.
             queue = JobQueue(database)
-            job = queue.submit("no server's", {}, 1)[0].id
+            job = queue.submit("no server's", {"workloads": [{"workload": workload.describe()}]}, 1)[0].id
             lease = queue.claim(job, cpu, [device.key for device in queue.devices()], 600)
             opened(page, "24×32×16").get_by_text("would disturb the job").wait_for()
             assert Roofline.known(cpu) is None and "are unknown" in page.inner_text(".roofline")
@@ -260,3 +370,100 @@ def test_real_sources_and_peaks_live_and_saved(visit, db, cpu, tmp_path, monkeyp
     for damage in ("", "[1]", "[0, 1]", "[NaN, 1]", "null", '["a", {}]'):
         next((tmp_path / "cache" / "peaks").iterdir()).write_text(damage)
         assert Roofline.known(cpu) is None
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    """A server without a device, and its database, in which the tests play the jobs' part."""
+    path = str(tmp_path_factory.mktemp("live") / "tuning.db")
+    with Database(path) as database, Server(path, "--target", "none") as server:
+        yield server, database
+
+
+def visit_live(visit, server, **options):
+    """With a clock that `shown` can wind on."""
+    page = visit(url=server.url, **options)
+    page.clock.install()
+    page.reload()
+    page.locator("#activity").wait_for()
+    return page
+
+
+def shown(page, selector, text):
+    """Waits for it, with the page's clock running fast."""
+    found = page.locator(selector, has_text=text)
+    until(lambda: page.clock.run_for(2000) or found.count())
+    return found
+
+
+def test_jobs_and_devices_as_they_change(visit, live):
+    """The first to use the server, while its database is empty."""
+    server, database = live
+    queue = JobQueue(database)
+    page = visit_live(visit, server)
+    assert "Nothing is tuned yet" in page.inner_text("main")
+    queue.offer(device := Device("elsewhere", "slot", "gpu-box", "cuda:0", H100))
+    first, second = (server.client.submit(each, trials=8)["id"] for each in (SKINNY, [LARGE, SKINNY]))
+    shown(page, ".job.queued", f"{LARGE} and 1 more")
+    assert "idle" in page.inner_text(".device") and "Nothing is tuned yet" not in page.inner_text("main")
+
+    lease = queue.claim(first, H100, [device.key], 600)
+    progress = {"workload": SKINNY.describe(), "phase": "measuring", "trials": 2, "failures": 1}
+    queue.renew(lease, 600, 3, progress | {"best_seconds": 2e-5})
+    job = shown(page, ".job.running", "measuring · 2 of 8 trials · 1 failed · best screened 20.00 µs")
+    assert job.locator("i").evaluate("bar => bar.style.width") == "25%"
+    assert f"job {first}" in page.inner_text(".device")
+
+    store(database, SKINNY, [2e-5, "crash"], vendor=1e-5)
+    queue.finish(lease, [], None)
+    queue.finish(queue.claim(second, H100, [device.key], 600), None, HOSTILE)
+    assert HOSTILE in shown(page, ".job.failed", f"Job {second}").inner_text()
+    assert column(page, "speedup") == ["0.50×"] and page.inner_text("#queue") == "1 done · 1 failed"
+
+    database.prune(1)
+    shown(page, "#tiles", "none failed")
+
+
+def test_updates_keep_the_reader_s_place(visit, live):
+    server, database = live
+    for m in range(11, 31):
+        store(database, Matmul(m, 8, 8), [1e-6], vendor=m * 1e-6)
+    page, asked = visit_live(visit, server), []
+    page.on("request", lambda request: "changes" in request.url or asked.append(request.url))
+    page.route("**/extras*", lambda route: route.fulfill(json={"roof": {"absent": "-"}, "source": SOURCE}))
+    details, line = opened(page, "20.00×"), page.locator(".row", has_text="20×8×8")
+    details.locator("summary").click()
+    page.type("#search", "f32")
+    details.locator("pre").evaluate("pre => { pre.scrollTop = 100; }")
+    line.evaluate("line => { line.scrollIntoView(); scrollBy(0, -100); }")
+    before = line.bounding_box()["y"]
+
+    for m in range(31, 73):  # they sort above it, and push it to the second page
+        store(database, Matmul(m, 8, 8), [1e-6], vendor=m * 1e-6)
+    shown(page, "#count", "of 62 workloads")
+    assert (top_of(line), page.input_value("#search"), len(asked)) == (before, "f32", 2)
+    assert details.locator("pre").evaluate("pre => pre.scrollTop") == 100
+
+    store(database, Matmul(20, 8, 8), [5e-7], vendor=1.025e-5, text="later")
+    shown(page, "section.winner", "later")
+    assert "20.50×" in line.inner_text() and top_of(line) == before
+
+
+def test_a_row_is_as_new_as_its_details_and_a_failure_blanks_nothing(visit, live):
+    server, database = live
+    store(database, workload := Matmul(7, 7, 7), [2e-6], vendor=2e-6)
+    page = visit_live(visit, server, tolerated="Failed to load resource")
+    page.fill("#search", "7x7x7")
+    page.route(re.compile("changes|extras"), lambda route: route.abort())
+    shown(page, "#outage", "the server does not answer")
+    store(database, workload, [1e-6], vendor=3e-6, text="later")
+    details = opened(page, "1.00×")
+    assert column(page, "speedup") == ["3.00×"] and "later" in details.locator("section.winner").inner_text()
+    details.get_by_text("cannot be loaded").first.wait_for()
+    assert centres(details, ".search circle") and details.locator(".race").is_visible()
+
+    page.unroute_all()
+    page.route("**/extras*", lambda route: route.fulfill(json={"roof": {"absent": "-"}, "source": SOURCE}))
+    details.get_by_text("Try again").first.click()
+    details.locator("summary").wait_for()
+    until(lambda: page.clock.run_for(2000) or page.is_hidden("#outage"))
