@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument(
         "--open", metavar="TEXT", help="open the first row with this text; by default the third"
     )
-    parser.add_argument("--height", type=int, default=1400, help="the most pixels to keep")
+    parser.add_argument("--height", type=int, default=1120, help="the most pixels to keep")
     parser.add_argument("--width", type=int, default=1240)
     parser.add_argument("--dark", action="store_true")
     options = parser.parse_args()
@@ -41,7 +41,6 @@ def main() -> None:
         page = playwright.chromium.launch(executable_path=chromium, args=OFFLINE).new_page(
             viewport={"width": options.width, "height": 200},
             color_scheme="dark" if options.dark else "light",
-            device_scale_factor=1.5,
         )
         page.goto(file.as_uri())
         rows = page.locator(".row", has_text=options.open and options.open.replace("x", "×"))

@@ -26,14 +26,13 @@ from metasched.report import live_page
 
 
 def fill(database, workloads, trials):
-    chance = random.Random(0)
+    chance, rows = random.Random(0), []
     vendor = RaceEntry(2e-5, 3e-5, 1e-3, True, vendor=VendorCall("cuBLAS", Role.DEFAULT))
     with database._connections.writing() as connection:
         for number in range(workloads):
             task = store_task(connection, Matmul(1 + number, 4096, 4096, dtype="bf16"), TARGET)
-            connection.execute(
-                schema.trials.insert(), [made_up_trial(task, each, chance) for each in range(trials)]
-            )
+            rows = rows or [made_up_trial(task, each, chance) for each in range(trials)]
+            connection.execute(schema.trials.insert(), [row | task.ids for row in rows])
             ids = range(number * trials + 1, (number + 1) * trials + 1)[:3]
             entries = [RaceEntry(chance.uniform(1e-5, 3e-5), 3e-5, 1e-3, True, each) for each in ids]
             race = Race((*entries, vendor), "graphs", trials, {"vendor": "13"})

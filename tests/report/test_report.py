@@ -362,6 +362,7 @@ def test_real_sources_and_peaks_live_and_saved(visit, db, cpu, tmp_path, monkeyp
             page.reload()
             live = page.text_content(".source pre")
             assert workload.name in live and "GB/s, measured" in page.inner_text(".roofline")
+            page.close()  # or it would go on asking the server that has stopped
         page = visit(whole_page(database))
     assert opened(page, "24×32×16").locator("pre").text_content() == live
     assert "GB/s, measured" in page.inner_text(".roofline")
