@@ -19,15 +19,12 @@ from metasched.database.store import Database
 from metasched.database.tasks import (
     HAS_RESULTS,
     Conditions,
+    StoredTask,
     conditions,
-    first_of,
     pairs,
-    target_key,
-    workload_key,
+    task_of,
 )
 from metasched.records import Race, RaceEntry, Record, Status, Summary, Timing
-from metasched.target import Target
-from metasched.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,7 @@ class History:
 class Results:
     """Of a workload on a target."""
 
+    key: str  # short enough for a link, and the same in every database
     summary: Summary
     best: Record | None
     history: History | None  # if it was asked for
@@ -55,11 +53,6 @@ class Revision(NamedTuple):
     trials: int
     usable: int
     races: int
-
-
-def task_key(workload: Workload, target: Target) -> str:
-    """Short enough for a link, and the same in every database."""
-    return f"{workload_key(workload)[:16]}-{target_key(target)[:8]}"
 
 
 def all_results(database: Database, target: str | None = None, histories: bool = False) -> Iterator[Results]:
@@ -111,19 +104,26 @@ def _in_pages(database: Database, where: Conditions, histories: bool) -> Iterato
 
 
 def _results(connection: sa.Connection, where: Conditions, histories: bool) -> list[Results]:
-    summaries = queries.summaries(connection, where)
-    winners = {(each.workload, each.target): each for each in queries.best_records(connection, where, None)}
-    pasts = _histories(connection, where) if histories else [None] * len(summaries)
+    keys = workloads.c.key.label("workload_key"), targets.c.key.label("target_key")
+    rows = connection.execute(pairs([*where, HAS_RESULTS], *queries.CONTENDERS, *keys)).all()
+    winners = iter(queries.winners_of(connection, [row for row in rows if row.fastest]))
+    bests = [next(winners) if row.fastest else None for row in rows]
+    # Decoding a workload is the dearest step, and a winner has its own already.
+    tasks = [
+        StoredTask(row.workload_id, row.target_id, best.workload, best.target) if best else task_of(row)
+        for row, best in zip(rows, bests, strict=True)
+    ]
+    pasts = _histories(connection, rows) if histories else [None] * len(rows)
     return [
-        Results(summary, winners.get((summary.workload, summary.target)), past)
-        for summary, past in zip(summaries, pasts, strict=True)
+        Results(f"{row.workload_key[:16]}-{row.target_key[:8]}", summary, best, past)
+        for row, summary, best, past in zip(
+            rows, queries.counted(connection, tasks), bests, pasts, strict=True
+        )
     ]
 
 
-def _histories(connection: sa.Connection, where: Conditions) -> Sequence[History]:
-    """In the order of `queries.summaries`."""
-    latest = first_of(races, *queries.LATEST_FIRST).label("race")
-    tasks = connection.execute(pairs([*where, HAS_RESULTS], latest)).all()
+def _histories(connection: sa.Connection, tasks: Sequence[Any]) -> Sequence[History]:
+    """For rows of `pairs` that have their latest `race`."""
     owner = trials.c.workload_id, trials.c.target_id
     screened = sa.case((queries.USABLE, trials.c.seconds)), queries.TIMING
     query = sa.select(*owner, *screened, trials.c.status, trials.c.error).where(
@@ -142,8 +142,8 @@ def _histories(connection: sa.Connection, where: Conditions) -> Sequence[History
     raced = _races(connection, [task.race for task in tasks if task.race])
     return [
         History(
-            times[task[:2]],
-            [(*cause, count) for cause, count in failures[task[:2]].most_common()],
+            times[task.workload_id, task.target_id],
+            [(*cause, count) for cause, count in failures[task.workload_id, task.target_id].most_common()],
             raced.get(task.race),
         )
         for task in tasks

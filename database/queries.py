@@ -159,16 +159,17 @@ _ANY_WORKS = first_of(trials, *FASTEST_FIRST, where=USABLE)
 _FASTEST = sa.case(
     (_LATEST.is_(None), first_of(trials, BY_TIMING, *FASTEST_FIRST, where=USABLE)), else_=_ANY_WORKS
 )
+# The columns of `pairs` that `winners_of` needs. `fastest` is NULL where no kernel works.
+CONTENDERS = *DESCRIPTIONS, _FASTEST.label("fastest"), _LATEST.label("race")
 
 
 def best_records(connection: sa.Connection, where: Conditions, limit: int | None) -> list[Record]:
     """The lowest time ever seen is partly luck, so the latest race decides; the trials only before any."""
-    columns = *DESCRIPTIONS, _FASTEST.label("fastest"), _LATEST.label("race")
-    found = connection.execute(pairs([*where, _ANY_WORKS.is_not(None)], *columns).limit(limit)).all()
+    found = connection.execute(pairs([*where, _ANY_WORKS.is_not(None)], *CONTENDERS).limit(limit)).all()
     return [
         record
         for start in range(0, len(found), PAGE)
-        for record in _winners(connection, found[start : start + PAGE])
+        for record in winners_of(connection, found[start : start + PAGE])
     ]
 
 
@@ -181,7 +182,7 @@ def _leaders(connection: sa.Connection, race_ids: Collection[int]) -> dict[tuple
     return {(row[0], row[1]): row for row in rows}
 
 
-def _winners(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
+def winners_of(connection: sa.Connection, found: Sequence[Any]) -> list[Record]:
     leaders = _leaders(connection, [row.race for row in found if row.race is not None])
     winners = [leaders.get((row.race, Role.GENERATED)) for row in found]
     ids = [won.trial_id if won else row.fastest for row, won in zip(found, winners, strict=True)]
@@ -213,11 +214,11 @@ def summaries(connection: sa.Connection, where: Conditions) -> list[Summary]:
     return [
         summary
         for start in range(0, len(tasks), PAGE)
-        for summary in _counted(connection, tasks[start : start + PAGE])
+        for summary in counted(connection, tasks[start : start + PAGE])
     ]
 
 
-def _counted(connection: sa.Connection, tasks: list[StoredTask]) -> list[Summary]:
+def counted(connection: sa.Connection, tasks: list[StoredTask]) -> list[Summary]:
     def counts(table: sa.Table, *by: sa.ColumnElement[Any]) -> Any:
         keys = table.c.workload_id, table.c.target_id, *by
         query = sa.select(*keys, sa.func.count()).where(

@@ -1,5 +1,6 @@
 """`metasched report`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -31,5 +32,9 @@ def report(
             raise InputError(
                 f"nothing is tuned on a target that matches {target!r}; see `metasched db stats`"
             )
-        write_page(output, whole_page(database, target, sources))
+        gc.disable()  # the page's data has no cycles, and the collector would walk it again and again
+        try:
+            write_page(output, whole_page(database, target, sources))
+        finally:
+            gc.enable()
     note(f"wrote {output}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metasched.baselines import baselines_of
-from metasched.database.histories import History, Results, task_key
+from metasched.database.histories import History, Results
 from metasched.records import Race, Role, Status, Timing
 from metasched.target import Target
 from metasched.tuning.roofline import multiplied_type
@@ -32,7 +32,7 @@ def row_of(results: Results) -> Json:
     summary, best, workload = results.summary, results.best, results.summary.workload
     baseline, baselines = best.baseline if best else None, baselines_of(workload)
     return {
-        "key": task_key(workload, summary.target),
+        "key": results.key,
         "workload": str(workload),
         "dtype": dtype.name if (dtype := multiplied_type(workload)) else None,
         "target": target_name(summary.target),
