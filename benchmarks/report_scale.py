@@ -2,7 +2,7 @@
 
     python benchmarks/report_scale.py [--workloads 20000] [--trials 8] [--db FILE]
 
-Each workload has a race of three finalists and the vendor. A database that `--db` names is kept, and used again.
+Each workload has a race of three finalists and the vendor. The file of `--db` is kept, and used again.
 """
 
 import argparse
