@@ -29,6 +29,7 @@ _REPORT = "_metasched_report"
 # On a weight, so that the compile backend finds the database that `optimize` used.
 DB_TAG = "_metasched_db"
 _SHARE_FOR_SEARCH = 0.85  # of the time; the races of layers and of the model take the rest
+_RUNS_FOR_RACES = 24  # of the example, for which time is set aside if that is more
 
 log = logging.getLogger("metasched")
 
@@ -89,16 +90,17 @@ def optimize(
         else:
             with example.preserving():
                 seen = survey(example, layers)
-                share = shares(example, layers)
+                began, share = monotonic(), shares(example, layers)
+                for_races = _RUNS_FOR_RACES * (monotonic() - began)
                 for name, layer in named.items():
                     if layer not in seen.ran:
                         skipped[name] = "the example did not call it"
                 changes = from_survey(seen, rows)
-                for_layers = _SHARE_FOR_SEARCH / (1 + has_tunable_experts(model))
-                deadline = start + for_layers * seconds if seconds else math.inf
-                changes = _searched(changes, location, deadline, options)
+                budget = (seconds or math.inf) / (1 + has_tunable_experts(model))
+                for_search = max(min(_SHARE_FOR_SEARCH * budget, budget - for_races), budget / 2)
+                changes = _searched(changes, location, start + for_search, options)
                 changes = _vetted(changes, model, location, alone=measure, joined=measure)
-                verdict = keep_what_helps(changes, example, layers, location, measure)
+                verdict = keep_what_helps(changes, example, layers, location, measure, start + budget)
         apply([each for each in changes if not each.refusal], layers, location)
     except BaseException:
         for layer, original, attributes in earlier:

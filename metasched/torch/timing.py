@@ -39,11 +39,11 @@ class Comparison:
         return seconds if self.at_least > 1 else min(seconds, 0.0)
 
 
-def compare(before: Timer, after: Timer, seconds: float) -> Comparison:
-    """The two take turns for about `seconds`, and take turns at going first."""
+def compare(before: Timer, after: Timer, seconds: float, patience: float = math.inf) -> Comparison:
+    """The two take turns for about `seconds`, and in doubt for up to `patience`. Each goes first in turn."""
     before(), after()
     pairs: list[tuple[float, float]] = []
-    end = perf_counter() + seconds
+    end, latest = perf_counter() + seconds, perf_counter() + patience
     while True:
         if len(pairs) % 2:
             second = after()
@@ -52,7 +52,8 @@ def compare(before: Timer, after: Timer, seconds: float) -> Comparison:
             pairs.append((before(), after()))
         if len(pairs) >= _LEAST_ROUNDS and (perf_counter() >= end or len(pairs) >= _MOST_ROUNDS):
             outcome = Comparison.of(pairs)
-            if len(pairs) >= _ROUNDS_IN_DOUBT or not outcome.at_least <= 1 <= outcome.at_most:
+            in_doubt = outcome.at_least <= 1 <= outcome.at_most
+            if not in_doubt or len(pairs) >= _ROUNDS_IN_DOUBT or perf_counter() >= latest:
                 return outcome
 
 

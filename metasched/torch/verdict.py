@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from metasched.errors import summary
@@ -29,7 +30,12 @@ def _difference(expected: Outputs, found: Outputs, narrow: bool) -> float:
 
 
 def keep_what_helps(
-    changes: Sequence[Change], example: Example, layers: Sequence[Any], db: str | None, timed: bool
+    changes: Sequence[Change],
+    example: Example,
+    layers: Sequence[Any],
+    db: str | None,
+    timed: bool,
+    deadline: float,
 ) -> Verdict:
     """Sets the refusal of each change that is not to be kept."""
 
@@ -65,14 +71,15 @@ def keep_what_helps(
 
     misled = False
     while kept():
-        outcome = compare(lambda: seconds(()), lambda: seconds(kept()), _RACE_SECONDS)
+        outcome = compare(lambda: seconds(()), lambda: seconds(kept()), _RACE_SECONDS, deadline - monotonic())
         # Changes at other numbers of rows than the example's rest on their own races.
         running = sorted((each for each in kept() if each.rows_run), key=lambda each: each.race.speedup)  # type: ignore[union-attr]
         gains = outcome.speedup > 1 and outcome.at_least > _MISLED
         if gains or (not running and not misled and outcome.speedup > _MISLED):
             return Verdict(outcome.before, outcome.speedup, error)
         misled = outcome.speedup < _MISLED
-        weaker_half = running[: (len(running) + 1) // 2]
+        # With no time left for another race, nothing that runs in the example is kept.
+        weaker_half = running[: (len(running) + 1) // 2] if monotonic() < deadline else running
         doubt = f", and as little as {outcome.at_least:.2f}x" * (outcome.speedup > 1)
         refuse(weaker_half or kept(), f"the model ran at {outcome.speedup:.2f}x with it{doubt}")
     return Verdict(min(seconds(()), seconds(())), 1.0, 0.0)

@@ -64,7 +64,7 @@ def changed(model):
 def races_give(monkeypatch, module, speedup):
     """Both sides still run. Only their times are made up."""
 
-    def made_up(before, after, seconds):
+    def made_up(before, after, *_):
         before(), after()
         return Comparison.of([(speedup() if callable(speedup) else speedup, 1.0)])
 
@@ -241,6 +241,11 @@ def test_what_does_not_help_is_put_back(target, held, monkeypatch):
     with torch.no_grad(), hits() as ran:
         model(ids)
     assert ran == {PLAIN.at(8): 8} and report(model).speedup == 1.2
+
+
+def test_a_spent_budget_allows_no_second_race(target, held, monkeypatch):
+    races_give(monkeypatch, changes, 1.5), races_give(monkeypatch, verdict, iter([0.99, 1.2]).__next__)
+    assert not changed(optimize(llama(target.kind), token_ids(2, 4, device=target.kind), db=held, time="1ms"))
 
 
 def test_a_span_that_gains_at_one_end_is_cut(target, held, monkeypatch):
