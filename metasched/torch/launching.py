@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -13,23 +13,19 @@ import torch
 from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import Choice, choose, quiet, remember
+from metasched.dispatch.shortcut import Launch, launcher
 from metasched.dispatch.views import Product
 from metasched.errors import InputError
 from metasched.runtime.arrays import TorchArrays
-from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
+from metasched.runtime.artifact import ROWS
 from metasched.runtime.capture import loading_during_capture
-from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
-from metasched.runtime.torch_state import disguised, fp32_precision, readable, storage_at, stream_getter
+from metasched.runtime.torch_state import disguised, fp32_precision, readable, storage_at
 from metasched.torch.searching import bucket_of, tune_missing
 from metasched.workload import Matmul, Operand
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FLOAT32 = torch.float32
-
-# Takes the addresses of A, B and the epilogue's operands. Returns None, having done nothing, if one is
-# misaligned.
-Launch = Callable[..., Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,46 +217,3 @@ def _go_together(
 def _lies_as(operand: Operand, view: Any) -> bool:
     steps = zip(view.shape, view.stride(), operand.strides, strict=True)
     return all(extent == 1 or found == wanted for extent, found, wanted in steps)
-
-
-def launcher(kernel: Kernel, workload: Matmul, shape: tuple[int, ...], dtype: Any, device: Any) -> Launch:
-    # No tensor is kept: this may run inside a CUDA graph's memory pool, which nothing may outlive.
-    allocate = partial(torch.empty, *shape, dtype=dtype, device=device)
-    if device.type == "cuda":
-        return _gpu_launch(kernel, workload, allocate, device)
-    executable: Any = kernel.executable
-    rows = (workload.m,) * len(kernel.workload.run_time_extents)
-    if not hasattr(executable, "native_call"):  # another library's call, which PyTorch's own stands in for
-        return lambda *addresses: None
-    call = executable.native_call(dtype.itemsize, True)
-
-    def launch(at_a: int, at_b: int, *others: int) -> Any:
-        c = allocate()
-        return None if call(at_a, at_b, c.data_ptr(), *others, *rows) else c
-
-    return launch
-
-
-def _gpu_launch(kernel: Kernel, workload: Matmul, allocate: Callable[[], Any], device: Any) -> Launch:
-    from cuda.bindings.driver import cuCtxGetCurrent
-
-    from metasched.runtime.cuda_driver import on_gpu, primary_context
-
-    names, gpu, m = (*workload.operands, ROWS, WORKSPACE), device.index, workload.m
-    bound, workspace_bytes = kernel.bound, kernel.executable.workspace_bytes
-    context, current_stream = int(primary_context(gpu)), stream_getter()
-
-    def launch(at_a: int, at_b: int, *others: int) -> Any:
-        if (at_a | at_b) % GPU_ALIGNMENT or (others and any(each % GPU_ALIGNMENT for each in others)):
-            return None
-        if int(cuCtxGetCurrent()[1]) != context:
-            with on_gpu(gpu):
-                return launch(at_a, at_b, *others)
-        c, at_workspace = allocate(), 0
-        if workspace_bytes:
-            workspace = torch.empty(workspace_bytes, dtype=torch.int8, device=device)
-            at_workspace = workspace.data_ptr()
-        bound(names, current_stream(gpu), at_a, at_b, c.data_ptr(), *others, m, at_workspace)()
-        return c
-
-    return launch

@@ -277,9 +277,10 @@ def places(value):
 
 
 def test_any_value_in_any_field_is_stored_or_named(text, database, monkeypatch):
-    # The checksum would stop them all at the door.
-    monkeypatch.setattr("metasched.database.transfer.lines._checksum", lambda *_: "same")
-    lines = [json.dumps(json.loads(line) | {"checksum": "same"}) for line in text.splitlines()]
+    # The checksums would stop them all at the door.
+    same = {"checksum": "same", "full_checksum": "same"}
+    monkeypatch.setattr("metasched.database.transfer.lines._checksums", lambda *_: same)
+    lines = [json.dumps(json.loads(line) | same) for line in text.splitlines()]
     take(database, "\n".join(lines))
 
     @FUZZING

@@ -13,6 +13,7 @@ import torch
 from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import choose, remember
+from metasched.dispatch.shortcut import Launch, launcher
 from metasched.errors import InputError, NotTunedError
 from metasched.hardware import resolve_target
 from metasched.quantization import PackedWeight
@@ -20,7 +21,6 @@ from metasched.runtime.capture import loading_during_capture
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
 from metasched.runtime.torch_state import hidden_from_dynamo
-from metasched.torch.launching import Launch, launcher
 from metasched.workload import Matmul
 
 # The ranges of M that have a default kernel. Longer inputs go in slices, since a check's cost grows with M.
