@@ -41,7 +41,7 @@ def planted(folders, target, *workloads):
     """A bundle in which our kernels serve just these workloads. Nothing is searched with a bundle."""
     file = folders.mktemp("planted") / "kernels.zip"
     metasched.bundle(file, workloads, db=_database(folders.getbasetemp(), target))
-    return file
+    return str(file)
 
 
 @contextmanager

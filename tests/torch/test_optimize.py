@@ -6,6 +6,7 @@ import logging
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -322,8 +323,8 @@ def test_saving_copying_and_undoing(target, held, tmp_path, monkeypatch):
         copy.deepcopy(model.state_dict()),
         list(model.parameters()),
     )
-    monkeypatch.chdir(held.parent)
-    optimize(model, ids, db=held.name, measure=False)
+    monkeypatch.chdir(Path(held).parent)
+    optimize(model, ids, db=Path(held).name, measure=False)
     monkeypatch.chdir(tmp_path)
     metasched.refresh()
     attention = model.model.layers[0].self_attn
