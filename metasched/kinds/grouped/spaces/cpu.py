@@ -69,7 +69,8 @@ class _CpuSpace(Space):
     layout: ClassVar[str]
 
     def share(self, workload: Any, target: Target) -> float:
-        return float(target.kind == "cpu" and workload.layout == self.layout and not workload.refusal(False))
+        ours = self.suits(workload) and workload.layout == self.layout
+        return float(ours and target.kind == "cpu" and not workload.refusal(False))
 
 
 class _ByRows(_CpuSpace):
