@@ -276,7 +276,7 @@ def test_a_fusion_is_raced_against_its_unfused_calls(target, tmp_path_factory, g
 
 
 def test_the_operator_trusts_no_operand(target, tmp_path_factory):
-    db = planted(tmp_path_factory, target, PLAIN, GATE)
+    db = str(planted(tmp_path_factory, target, PLAIN, GATE))
     x, w = torch.randn(8, WIDTH, device=target.kind), torch.randn(WIDTH, WIDTH, device=target.kind)
     wide = torch.randn(8, 2 * WIDTH + 1, device=target.kind)
     for a, other in [
