@@ -172,7 +172,7 @@ def test_dying_workers_and_nodes_cost_no_trial(cluster, db, tmp_path, monkeypatc
         cluster.add_nodes({})
 
     def alter(device, task):
-        if isinstance(task, partial):
+        if isinstance(task.args[-1], partial):  # inside the call that sets the timing
             return partial(then_die, "killed a race", task)
         if not (tmp_path / "killed a trial").exists():
             return partial(then_die, "killed a trial", task) if next(calls) else task

@@ -18,6 +18,7 @@ class ScriptedJob:
 
     def __init__(self, database, target, workload, milliseconds_at, clock):
         self.task = SimpleNamespace(database=database, workload=workload, target=target)
+        self.task.fastest_trials = lambda count: database.fastest_trials(workload, target, count)
         self.milliseconds_at, self.clock = milliseconds_at, clock
         self.trials, self.search, self.stopped_by = 0, None, "trials"
 

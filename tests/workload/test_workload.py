@@ -98,7 +98,9 @@ def test_every_field_is_in_the_key():
         "stride_c": 99,
     }
     base = {"m": 8, "n": 8, "k": 8, "batch": 2}
-    assert changes.keys() == Matmul(**base).describe().keys() - {"kind", "min_m", "weights", "scaling"}
+    unbatched = {"min_m", "weights", "scaling", "invariant"}
+    assert changes.keys() == Matmul(**base).describe().keys() - {"kind", *unbatched}
+    assert workload_key(Matmul(8, 8, 8, invariant=True)) != workload_key(Matmul(8, 8, 8))
     assert workload_key(Matmul(8, 8, 8, min_m=1)) != workload_key(Matmul(8, 8, 8))
     keys = {workload_key(Matmul(**base | {name: value})) for name, value in changes.items()}
     assert len(keys | {workload_key(Matmul(**base))}) == len(changes) + 1
