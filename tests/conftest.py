@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -51,3 +52,10 @@ def target(request):
 @pytest.fixture
 def db(tmp_path):
     return str(tmp_path / "tuning.db")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_warnings():
+    """A miss is warned of once in a process, so a test would depend on those that ran before it."""
+    if selection := sys.modules.get("metasched.dispatch.selection"):
+        selection._warned.clear()

@@ -134,7 +134,7 @@ def test_two_servers_share_a_device_and_cancel_each_other_s_jobs(serve, db):
 
 def test_a_job_outlives_kill_9_of_its_server_and_of_postgres(serve, postgres, postgres_url):
     server = serve(postgres_url, *SHORT_LEASE)
-    job = server.client.submit(WORKLOAD, trials=9, **SLOWLY)["id"]
+    job = server.client.submit(WORKLOAD, trials=36, **SLOWLY)["id"]
     with ThreadPoolExecutor(1) as thread:
         follower = thread.submit(server.client.wait, job, patience=60)
         earliest, processes = more_trials(server), server.descendants()
@@ -159,7 +159,7 @@ def test_a_job_outlives_kill_9_of_its_server_and_of_postgres(serve, postgres, po
 
 def test_a_frozen_server_s_job_stops_and_another_server_finishes_it(serve, db):
     servers = [serve(db, *SHORT_LEASE) for _ in range(2)]
-    job = servers[0].client.submit(WORKLOAD, trials=6, **SLOWLY)["id"]
+    job = servers[0].client.submit(WORKLOAD, trials=24, **SLOWLY)["id"]
     earlier = more_trials(servers[0])
     frozen, other = busy_and_idle(servers)
     with closing(sqlite3.connect(db, timeout=60)) as connection:
@@ -184,12 +184,12 @@ def test_a_job_outlives_kill_9_of_ray_s_workers(db, monkeypatch):
         (node,) = cluster.add_nodes({"threads": 1})
         with Server(db, "--ray", cluster.address) as server:
             assert [device["host"] for device in server.client.devices()] == [f"ray {cluster.address}"]
-            job = server.client.submit(WORKLOAD, trials=6, **SLOWLY)["id"]
+            job = server.client.submit(WORKLOAD, trials=24, **SLOWLY)["id"]
             earlier = more_trials(server)
             workers = {pid for pid in node.pids if re.match(r"ray::(?!\w+Agent)", command_of(pid))}
             assert any("RunnerActor" in command_of(pid) for pid in workers)
             kill_all(workers)  # but not the agents, without which the node would die too
-            assert len(list(server.client.trials())) < 6
+            assert len(list(server.client.trials())) < 24
             ended = server.client.wait(job)
             assert_whole(server, ended, earlier)
             assert ended["device"]["cores"] == 1  # the node's, whatever the server has
