@@ -11,8 +11,7 @@ from metasched.sources.opening import Db
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 _FLOAT32 = torch.float32
-_LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_STRICT = ("none", "ieee")
+LAYER_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -37,9 +36,15 @@ def is_direct(a: Any, b: Any, bias: Any) -> bool:
 
 def is_layer(weight: Any, bias: Any) -> bool:
     """Whether a layer means what our product does. It widens no int8, and may broadcast its bias."""
-    if weight.dtype not in _LAYER_DTYPES or weight.ndim != 2:
+    if weight.dtype not in LAYER_DTYPES or weight.ndim != 2:
         return False
     return bias is None or bool(bias.shape == weight.shape[:1])
+
+
+def allowed_precision(dtype: Any, on_gpu: bool) -> str | None:
+    """What PyTorch's settings let inputs of this dtype be rounded to, if anything."""
+    setting = fp32_precision("cuda" if on_gpu else "mkldnn", "matmul")
+    return setting if dtype is _FLOAT32 and setting not in ("none", "ieee") else None
 
 
 def plain_product(a: Any, b: Any, bias: Any, db: Db, autotune: bool, linear: bool) -> Any:
@@ -97,8 +102,7 @@ def _checked(
     key: Key | None,
     library: Any = None,
 ) -> Any:
-    setting = fp32_precision("cuda" if a.is_cuda else "mkldnn", "matmul")
-    precision = setting if a.dtype is _FLOAT32 and setting not in _STRICT else None
+    precision = allowed_precision(a.dtype, a.is_cuda)
     if not (a.is_cuda and torch.cuda.is_current_stream_capturing()):
         return checked_product(a, b, bias, out, accumulate, db, autotune, key, precision, library)
     from metasched.runtime.capture import loading_during_capture

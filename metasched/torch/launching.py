@@ -14,6 +14,7 @@ from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import Choice, choose, quiet, remember
 from metasched.dispatch.shortcut import Launch, launcher
+from metasched.dispatch.torch_product import LAYER_DTYPES, allowed_precision
 from metasched.dispatch.views import Product
 from metasched.errors import InputError
 from metasched.runtime.arrays import TorchArrays
@@ -24,7 +25,6 @@ from metasched.runtime.torch_state import disguised, fp32_precision, readable, s
 from metasched.torch.searching import bucket_of, tune_missing
 from metasched.workload import Matmul, Operand
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FLOAT32 = torch.float32
 
 
@@ -62,12 +62,11 @@ def _product(a: Any, b: Any, precision: str | None = None) -> Product:
 
 def workload_of(a: Any, b: Any, epilogue: str, device: Any) -> Matmul | None:
     """For stand-ins, under PyTorch's present settings. None if no kernel of ours could compute it."""
-    if device.type not in ("cpu", "cuda") or a.dtype not in DTYPES or a.dtype != b.dtype:
+    if device.type not in ("cpu", "cuda") or a.dtype not in LAYER_DTYPES or a.dtype != b.dtype:
         return None
     if not a.numel() or not b.numel() or not a.ndim or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
         return None
-    setting = fp32_precision("cuda" if device.type == "cuda" else "mkldnn", "matmul")
-    precision = setting if a.dtype is _FLOAT32 and setting not in ("none", "ieee") else None
+    precision = allowed_precision(a.dtype, device.type == "cuda")
     if precision and device.type == "cpu":  # no CPU kernel of ours rounds its inputs
         return None
     try:
