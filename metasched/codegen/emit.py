@@ -94,6 +94,13 @@ def loop(name: str, count: Expr) -> Iterator[Expr]:
 
 
 @contextmanager
+def cpu_loop(count: Expr, kind: Any = T.serial) -> Iterator[Expr]:
+    """With a 64-bit index. `kind` may also be parallel, unrolled or vectorised."""
+    with kind(cast(0, "int64"), cast(count, "int64")) as index:
+        yield index
+
+
+@contextmanager
 def unrolled(name: str, count: int) -> Iterator[Expr]:
     """A loop that NVRTC unrolls, which compiles far sooner than one that TVM has unrolled."""
     with T.serial(count, unroll=True) as index:

@@ -48,7 +48,7 @@ class TorchLibrary:
 
         from metasched.baselines.torch_matmul import tensor_at
 
-        self._torch, self.view, self.zeros = torch, tensor_at, torch.zeros
+        self.view, self.zeros = tensor_at, torch.zeros
         self.multiply, self.sigmoid = lambda a, b, out: torch.mm(a, b, out=out), torch.sigmoid
         gelu = torch.nn.functional.gelu
         self._activations = {

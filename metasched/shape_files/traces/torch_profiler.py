@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from metasched.errors import InputError
+from metasched.integers import ceil_div
 from metasched.shape_files.rows import RawRows, Reading
 from metasched.shape_files.traces import blas
 
@@ -111,6 +112,6 @@ def _scaling(a: list[int], b: list[int], m: int, n: int) -> str | None:
         return None
     if (a, b) == ([m, 1], [1, n]):
         return "row"
-    if len(a) == len(b) == 2 and a[0] == m and -(-n // 128) in b:
+    if len(a) == len(b) == 2 and a[0] == m and ceil_div(n, 128) in b:
         return "block"
     raise InputError(f"scales of the shapes {a} and {b} are not supported")

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from metasched.codegen.emit import Expr, cast
+from metasched.codegen.emit import Expr, cast, cpu_loop
 from metasched.codegen.parameters import with_pointer_parameters
 from metasched.codegen.tir_math import TirMath
 from metasched.integers import ceil_div
@@ -16,7 +16,6 @@ from metasched.kinds.grouped.spaces.loops import (
     Matrix,
     columns,
     i64,
-    loop,
     named,
     sizes_that_occur,
     tiles,
@@ -59,15 +58,15 @@ def grouped_rows(workload: GroupedMatmul, multiply: Multiplier, size: int, buffe
         Matrix.allocate(size, n),
     )
     with chunks(bounds, workload.groups, size) as chunk:
-        with loop(chunk.rows, worth_threads(size * k)) as i:
+        with cpu_loop(chunk.rows, worth_threads(size * k)) as i:
             for j in columns(k, lanes):
                 a[i, j] = buffers["a"][(chunk.first + i) * k + j]
         multiply(workload, workload.products[0], buffers["b"], chunk, a, c)
-        with loop(chunk.rows, worth_threads(size * n)) as i:
+        with cpu_loop(chunk.rows, worth_threads(size * n)) as i:
             for j in columns(n, lanes):
                 _store(workload, buffers, (chunk.first + i) * n + j, c[i, j])
     last = named(bounds[i64(workload.groups)])
-    with loop((m - last) * n) as at:  # the rows of no group
+    with cpu_loop((m - last) * n) as at:  # the rows of no group
         _store(workload, buffers, last * n + at, cast(0, "float32"))
 
 
@@ -91,7 +90,7 @@ def weight_gradient(
         ):
             _store(workload, buffers, (group * n + row + i) * k + column + j, total)
 
-    with loop(ceil_div(n, height) * workload.groups, T.parallel) as task:
+    with cpu_loop(ceil_div(n, height) * workload.groups, T.parallel) as task:
         top, group = named(task // workload.groups * height), named(task % workload.groups)
         first, rows = named(bounds[group]), named(tirx.min(n - top, i64(height)))
         count = named(bounds[group + 1] - first)
@@ -115,7 +114,7 @@ def experts_layer(workload: Experts, multiply: Multiplier, size: int, buffers: B
             return sums[i, j]
         return sums[i, j] + buffers[f"{name}_bias"][expert * n + j].astype("float32")
 
-    with loop(tokens, over_tokens) as token:
+    with cpu_loop(tokens, over_tokens) as token:
         for j in columns(hidden, lanes):
             total[token, j] = 0.0
     with chunks(order.bounds, workload.experts, size) as chunk:
@@ -124,28 +123,28 @@ def experts_layer(workload: Experts, multiply: Multiplier, size: int, buffers: B
             slot = named(i64(order.slots[chunk.first + i]))
             return slot, named(slot // top_k), named(i64(order.experts[slot]))
 
-        with loop(chunk.rows, worth_threads(size * hidden)) as i:
+        with cpu_loop(chunk.rows, worth_threads(size * hidden)) as i:
             _, token, _ = routed(i)
             for j in columns(hidden, lanes):
                 outer[i, j] = buffers["x"][token * hidden + j]
         multiply(workload, first, buffers["gate_up"], chunk, outer, gate_up)
-        with loop(chunk.rows, worth_threads(4 * size * inner)) as i:
+        with cpu_loop(chunk.rows, worth_threads(4 * size * inner)) as i:
             *_, expert = routed(i)
             for j in columns(inner, lanes):
                 places = (2 * j, 2 * j + 1) if workload.interleaved else (j, inner + j)
                 gate, up = (biased(gate_up, 0, expert, i, place) for place in places)
                 activations[i, j] = gated(workload.gate, _MATH, gate, up)
         multiply(workload, second, buffers["down"], chunk, activations, outer)
-        with loop(ceil_div(hidden, _SCATTER_COLUMNS), worth_threads(size * hidden)) as strip:
+        with cpu_loop(ceil_div(hidden, _SCATTER_COLUMNS), worth_threads(size * hidden)) as strip:
             left = strip * _SCATTER_COLUMNS
             width = named(tirx.min(hidden - left, i64(_SCATTER_COLUMNS)))
-            with loop(chunk.rows) as i:
+            with cpu_loop(chunk.rows) as i:
                 slot, token, expert = routed(i)
                 weight = named(buffers["routing_weights"][slot])
                 for start, count in tiles(left, width, sizes_that_occur(hidden, (lanes, 1))):
-                    with loop(count, T.vectorized) as lane:
+                    with cpu_loop(count, T.vectorized) as lane:
                         j = start + lane
                         total[token, j] = weight * biased(outer, 1, expert, i, j) + total[token, j]
-    with loop(tokens, over_tokens) as token:
+    with cpu_loop(tokens, over_tokens) as token:
         for j in columns(hidden, lanes):
             _store(workload, buffers, token * hidden + j, total[token, j])

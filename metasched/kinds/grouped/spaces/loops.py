@@ -1,14 +1,14 @@
 """Loops and temporaries of the CPU kernels. Every index has 64 bits."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from metasched.codegen.emit import Expr, cast
+from metasched.codegen.emit import Expr, cast, cpu_loop
+from metasched.integers import ceil_div
 
 _PARALLEL_ELEMENTS = 1 << 15  # fewer are copied sooner than the threads are woken
 _LINE_FLOATS = 16
@@ -21,12 +21,6 @@ def i64(value: Expr) -> Expr:
 def named(value: Expr) -> Expr:
     """Evaluates `value` once, here."""
     return T.Bind(value)
-
-
-@contextmanager
-def loop(count: Expr, kind: Any = T.serial) -> Iterator[Expr]:
-    with kind(i64(0), i64(count)) as index:
-        yield index
 
 
 def worth_threads(elements: int) -> Any:
@@ -46,7 +40,7 @@ def put(buffer: Any, at: Expr, value: Expr) -> None:
 def tiles(first: Expr, count: Expr, sizes: Sequence[int]) -> Iterator[tuple[Expr, int]]:
     """Covers `count` with as many tiles of each size as fit. Yields a start inside each size's loop."""
     for size in sizes:
-        with loop(count // size) as tile:
+        with cpu_loop(count // size) as tile:
             yield first + tile * size, size
         first, count = first + count // size * size, count % size
 
@@ -62,10 +56,10 @@ def sizes_that_occur(extent: int, sizes: Sequence[int]) -> list[int]:
 def columns(count: int, lanes: int) -> Iterator[Expr]:
     """Yields a column inside a loop of whole vectors, and one inside a loop over the rest."""
     if count >= lanes:
-        with loop(count // lanes) as vector, loop(lanes, T.vectorized) as lane:
+        with cpu_loop(count // lanes) as vector, cpu_loop(lanes, T.vectorized) as lane:
             yield vector * lanes + lane
     if count % lanes:
-        with loop(count % lanes) as column:
+        with cpu_loop(count % lanes) as column:
             yield count - count % lanes + column
 
 
@@ -80,7 +74,7 @@ class Matrix:
     @classmethod
     def allocate(cls, rows: int, width: int) -> Self:
         # An odd number of cache lines, so that the rows of a tile do not crowd into one set of the cache.
-        pitch = (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
+        pitch = (ceil_div(width, _LINE_FLOATS) | 1) * _LINE_FLOATS
         return cls(array(rows * pitch), rows, pitch)
 
     def __getitem__(self, at: tuple[Expr, Expr]) -> Expr:

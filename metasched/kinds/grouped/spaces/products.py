@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from metasched.codegen.emit import Expr
+from metasched.codegen.emit import Expr, cpu_loop
 from metasched.codegen.packed import PackedTile
 from metasched.integers import ceil_div
-from metasched.kinds.grouped.spaces.loops import Matrix, array, i64, loop, named, put, sizes_that_occur, tiles
+from metasched.kinds.grouped.spaces.loops import Matrix, array, i64, named, put, sizes_that_occur, tiles
 from metasched.kinds.grouped.spaces.sorting import Chunk
 from metasched.kinds.matmul.spaces.quantized.cpu_decode import DecodingKernel
 from metasched.workload import Matmul
@@ -42,14 +42,18 @@ def row_tiles(rows: int) -> list[int]:
 @contextmanager
 def strips(n: int, width: int) -> Iterator[tuple[Expr, Expr]]:
     """Each task's first column, and its columns."""
-    with loop(ceil_div(n, width), T.parallel) as strip:
+    with cpu_loop(ceil_div(n, width), T.parallel) as strip:
         yield strip * width, named(tirx.min(n - strip * width, i64(width)))
 
 
 @contextmanager
 def _tile(rows: int, vectors: int, lanes: int) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Unrolled, so that the sums stay in registers. Yields a row, a vector, and a lane."""
-    with loop(rows, T.unroll) as row, loop(vectors, T.unroll) as vector, loop(lanes, T.vectorized) as lane:
+    with (
+        cpu_loop(rows, T.unroll) as row,
+        cpu_loop(vectors, T.unroll) as vector,
+        cpu_loop(lanes, T.vectorized) as lane,
+    ):
         yield row, vector, lane
 
 
@@ -61,7 +65,7 @@ def outer_products(
     sums = Matrix(array(rows * width, on_stack=True), rows, width)
     with _tile(rows, width // lanes, lanes) as (i, vector, lane):
         sums[i, vector * lanes + lane] = start(i, vector * lanes + lane)
-    with loop(depth) as k, _tile(rows, width // lanes, lanes) as (i, vector, lane):
+    with cpu_loop(depth) as k, _tile(rows, width // lanes, lanes) as (i, vector, lane):
         j = vector * lanes + lane
         sums[i, j] = left(i, k) * right(k, j) + sums[i, j]
     with _tile(rows, width // lanes, lanes) as (i, vector, lane):
@@ -104,14 +108,14 @@ class Dot:
 
         with _tile(rows, width, lanes) as (i, j, lane):
             put(sums, (i * width + j) * lanes + lane, 0.0)
-        with loop(k // lanes) as step, _tile(rows, width, lanes) as (i, j, lane):
+        with cpu_loop(k // lanes) as step, _tile(rows, width, lanes) as (i, j, lane):
             add(i, j, lane, step * lanes + lane)
         for half in (lanes >> halvings for halvings in range(1, lanes.bit_length())):
             with _tile(rows, width, half) as (i, j, lane):
                 place = (i * width + j) * lanes + lane
                 put(sums, place, sums[place] + sums[place + half])
         if k % lanes:
-            with loop(k % lanes) as rest, _tile(rows, width, 1) as (i, j, _):
+            with cpu_loop(k % lanes) as rest, _tile(rows, width, 1) as (i, j, _):
                 add(i, j, 0, k - k % lanes + rest)
         with _tile(rows, width, 1) as (i, j, _):
             yield i, j, sums[(i * width + j) * lanes]
@@ -133,9 +137,9 @@ class Outer:
         _, n, k = product
         width = self.strip_tiles * self.tile_vectors * self.lanes
         with strips(n, width) as strip, chunk.runs() as (group, first, count):
-            with loop(count) as i, loop(strip[1]) as j:
+            with cpu_loop(count) as i, cpu_loop(strip[1]) as j:
                 c[first + i, strip[0] + j] = 0.0
-            with loop(ceil_div(k, self.block_depth)) as block:
+            with cpu_loop(ceil_div(k, self.block_depth)) as block:
                 start = block * self.block_depth
                 depth = named(tirx.min(k - start, i64(self.block_depth)))
                 for j, columns in tiles(*strip, column_tiles(n, self.tile_vectors, self.lanes)):
@@ -189,6 +193,6 @@ class Decode:
             dense, {"a": a.buffer}, c.buffer, chunk.rows, self.panel, self.rows, self.lanes
         )
         kernel.prepare()
-        with loop(n // TILE_ROWS, T.parallel) as index, chunk.runs() as (group, first, count):
+        with cpu_loop(n // TILE_ROWS, T.parallel) as index, chunk.runs() as (group, first, count):
             tile = PackedTile(kernel.packing, b, group * (n // TILE_ROWS) + index)
             kernel.multiply_tile(tile, index, first, count)

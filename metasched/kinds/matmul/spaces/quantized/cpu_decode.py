@@ -8,8 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from metasched.codegen.emit import Expr, cast, when
+from metasched.codegen.emit import Expr, cast, cpu_loop, when
 from metasched.codegen.packed import PackedTile, code_value, group_scale, scale_in_step, scaled
 from metasched.codegen.parameters import with_pointer_parameters
 from metasched.codegen.tir_math import TirMath, apply_epilogue, widened
@@ -83,12 +82,6 @@ def _lanes(target: Target) -> int:
     return min(max(target.vector_bytes // 4, 4), _RUN)
 
 
-@contextmanager
-def _loop(count: Expr, kind: Any = T.serial) -> Iterator[Expr]:
-    with kind(cast(0, "int64"), cast(count, "int64")) as index:
-        yield index
-
-
 def _floats(count: int, on_stack: bool = False) -> Any:
     shape = (cast(count, "int64"),)
     notes = {"disable_lower_builtin": tirx.const(1)} if on_stack else None  # or TVM takes it from the heap
@@ -107,7 +100,7 @@ class DecodingKernel:
 
     def emit(self) -> None:
         self.prepare()
-        with _loop(self.packing.tiles, T.parallel) as index:
+        with cpu_loop(self.packing.tiles, T.parallel) as index:
             self.multiply_tile(PackedTile(self.packing, self.read["b"], index), index, 0, self.m)
 
     def prepare(self) -> None:
@@ -120,10 +113,10 @@ class DecodingKernel:
         """`count` rows of C from `first`, in the columns of its tile `index`."""
         whole = count // self.rows
         multiply = self._from_panel(tile) if self.panel else functools.partial(self._from_words, tile)
-        with _loop(whole) as block:
+        with cpu_loop(whole) as block:
             self._rows(tile, index, first + block * self.rows, self.rows, multiply)
         if self.rows > 1 and (self.workload.min_m or self.workload.m % self.rows):
-            with _loop(count % self.rows) as row:
+            with cpu_loop(count % self.rows) as row:
                 self._rows(tile, index, first + whole * self.rows + row, 1, multiply)
 
     def _shuffled_a(self) -> Any:
@@ -131,8 +124,17 @@ class DecodingKernel:
         workload, pairs, lanes = self.workload, 16 // self.form.bits, self.lanes
         shuffled, span = _floats(workload.m * self.depth), _RUN * pairs
         kind = T.parallel if workload.m * self.depth >= _PARALLEL_SHUFFLE else T.serial
-        with _loop(self.m, kind) as i, _loop(self.depth // span) as load, _loop(_RUN // lanes) as part:
-            with _loop(2) as second, _loop(pairs // 2) as upper, _loop(lanes // 4) as own, _loop(4) as word:
+        with (
+            cpu_loop(self.m, kind) as i,
+            cpu_loop(self.depth // span) as load,
+            cpu_loop(_RUN // lanes) as part,
+        ):
+            with (
+                cpu_loop(2) as second,
+                cpu_loop(pairs // 2) as upper,
+                cpu_loop(lanes // 4) as own,
+                cpu_loop(4) as word,
+            ):
                 k = load * span + (word * pairs + 2 * upper) * 4 + 2 * (part * (lanes // 4) + own) + second
                 place = load * span + (part * pairs + second * (pairs // 2) + upper) * lanes + 4 * own + word
                 at = workload.operands["a"].offset(0, i, tirx.min(k, workload.k - 1))
@@ -149,12 +151,12 @@ class DecodingKernel:
         """
         form, lanes, pairs, parts = self.form, self.lanes, 16 // self.form.bits, _RUN // self.lanes
         weights = _floats(lanes, True)
-        with _loop(self.packing.steps) as step:
+        with cpu_loop(self.packing.steps) as step:
             scales = self._scales(tile, step)
-            with _loop(form.step_words // 128) as load, _loop(parts) as part, _loop(8) as pair:
+            with cpu_loop(form.step_words // 128) as load, cpu_loop(parts) as part, cpu_loop(8) as pair:
                 for second, index in itertools.product(range(2), range(pairs)):
                     row = 2 * pair + index % 2
-                    with _loop(lanes, T.vectorized) as lane:
+                    with cpu_loop(lanes, T.vectorized) as lane:
                         word = tile.word(
                             step * form.step_words + load * 128 + pair * _RUN + part * lanes + lane
                         )
@@ -173,7 +175,7 @@ class DecodingKernel:
         arrays = [_floats(count * per_word, True) for _ in range(bool(form.group) + (form.scale == "affine"))]
         first, width = self.packing.scales_at + step * count, min(count, self.lanes)
         for (which, array), byte in itertools.product(enumerate(arrays), range(per_word)):
-            with _loop(count // width) as vector, _loop(width, T.vectorized) as lane:
+            with cpu_loop(count // width) as vector, cpu_loop(width, T.vectorized) as lane:
                 at = vector * width + lane
                 T.buffer_store(
                     array, group_scale(form, tile.word(first + at), 8 * byte)[which], [byte * count + at]
@@ -190,7 +192,7 @@ class DecodingKernel:
         return found
 
     def _add(self, sums: Any, slot: Expr, weights: Any, at: Expr, row: Expr, k: Expr) -> None:
-        with _loop(self.lanes, T.vectorized) as lane:
+        with cpu_loop(self.lanes, T.vectorized) as lane:
             product = weights[at + lane] * self.a[row * self.depth + k + lane]
             T.buffer_store(sums, product + sums[slot * self.lanes + lane], [slot * self.lanes + lane])
 
@@ -208,7 +210,7 @@ class DecodingKernel:
             return (quad * self.depth + k) * _PANEL_ROWS + row * lanes
 
         def keep(weights: Any, own: Expr, k: Expr) -> None:
-            with _loop(lanes, T.vectorized) as lane:
+            with cpu_loop(lanes, T.vectorized) as lane:
                 T.buffer_store(panel, weights[lane], [place(own // _PANEL_ROWS, k, own % _PANEL_ROWS) + lane])
 
         self._decode(tile, keep)
@@ -216,8 +218,8 @@ class DecodingKernel:
         depth = max(each for each in fitting if steps % each == 0) * self.form.step
 
         def multiply(sums: Any, first: Expr, count: int) -> None:
-            with _loop(self.depth // depth) as block, _loop(TILE_ROWS // _PANEL_ROWS) as quad:
-                with _loop(depth // lanes) as vector:
+            with cpu_loop(self.depth // depth) as block, cpu_loop(TILE_ROWS // _PANEL_ROWS) as quad:
+                with cpu_loop(depth // lanes) as vector:
                     k = block * depth + vector * lanes
                     for own, row in itertools.product(range(_PANEL_ROWS), range(count)):
                         slot = (quad * _PANEL_ROWS + own) * count + row
@@ -229,10 +231,10 @@ class DecodingKernel:
         """`count` rows of C, in the columns of one tile."""
         workload, lanes = self.workload, self.lanes
         sums = _floats(TILE_ROWS * count * lanes, True)
-        with _loop(TILE_ROWS * count) as slot, _loop(lanes, T.vectorized) as lane:
+        with cpu_loop(TILE_ROWS * count) as slot, cpu_loop(lanes, T.vectorized) as lane:
             T.buffer_store(sums, tirx.const(0, "float32"), [slot * lanes + lane])
         multiply(sums, first, count)
-        with _loop(count) as row, _loop(TILE_ROWS) as own, when(index * TILE_ROWS + own < workload.n):
+        with cpu_loop(count) as row, cpu_loop(TILE_ROWS) as own, when(index * TILE_ROWS + own < workload.n):
             i, j, slot = first + row, index * TILE_ROWS + own, (own % 8 * 2 + own // 8) * count + row
             total = functools.reduce(operator.add, (sums[slot * lanes + lane] for lane in range(lanes)))
             elements = {
