@@ -39,7 +39,9 @@ class _Tile:
     cycles: float  # a first guess at the time of one
 
 
-def geometries(workload: Matmul, target: Target, inputs: Inputs) -> Iterator[Plan]:
+def geometries(
+    workload: Matmul, target: Target, inputs: Inputs, plan_type: type[Plan] = Plan
+) -> Iterator[Plan]:
     in_order, cores, tiles = order_is_fixed(workload), target.cores, list(_tiles(workload))
     splits = [1] if in_order else _SPLITS
 
@@ -66,7 +68,7 @@ def geometries(workload: Matmul, target: Target, inputs: Inputs) -> Iterator[Pla
             if (parts == 1 or tile.count * parts <= 2 * cores) and guess(tile, parts) <= limit
         ]
         if hopeful or (not in_order and tile.tile_n % 64 == 0 and guess(tile, 0) <= limit):
-            yield from _arrangements(workload, target, inputs, tile, hopeful)
+            yield from _arrangements(workload, target, inputs, tile, hopeful, plan_type)
 
 
 def _tiles(workload: Matmul) -> Iterator[_Tile]:
@@ -87,12 +89,12 @@ def _tiles(workload: Matmul) -> Iterator[_Tile]:
 
 
 def _arrangements(
-    workload: Matmul, target: Target, inputs: Inputs, tile: _Tile, splits: list[int]
+    workload: Matmul, target: Target, inputs: Inputs, tile: _Tile, splits: list[int], plan_type: type[Plan]
 ) -> Iterator[Plan]:
     """The tile in clusters of every kind. `splits` are the counts of parts along K that may pay."""
     in_order, layout = order_is_fixed(workload), tile.layout
     make = partial(
-        Plan,
+        plan_type,
         *(
             workload,
             target,

@@ -46,36 +46,6 @@ from metasched.runtime.artifact import WORKSPACE, TensorMap
 from metasched.spaces.base import Program
 
 
-def hopper_program(plan: Plan, name: str) -> Program:
-    maps = _tensor_maps(plan)
-    grid = Grid(
-        blocks=plan.clusters * plan.cluster.size,
-        threads=plan.threads,
-        shared_bytes=plan.shared_bytes,
-        cluster=plan.cluster.size,
-        blocks_per_sm=plan.blocks_per_sm,
-        dependent=bool(plan.pdl),
-    )
-    parameters = parameters_of(plan.workload, plan.workspace_bytes)
-    kernel = build_kernel(grid, parameters, list(maps), lambda thread: _Block(plan, thread).run(list(maps)))
-    functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
-    return Program(functions, "tirx", maps, plan.workspace_bytes)
-
-
-def _tensor_maps(plan: Plan) -> dict[str, TensorMap]:
-    workload, c = plan.workload, plan.workload.operands["c"]
-    maps = {
-        load.map_name: input_map(tile, workload.product_type, load.sharers, plan.l2_promotion)
-        for load, tile in plan.loads
-    }
-    if plan.staging and tma_can_store(c):
-        box = (
-            (TRANSPOSED_ROW_BYTES, plan.store_columns) if plan.swap else (plan.store_row_bytes, FRAGMENT_ROWS)
-        )
-        maps[OUTPUT_MAP] = output_map(c, plan.tile_n, bool(workload.min_m), box)
-    return maps
-
-
 def _scheduler(plan: Plan, thread: Thread) -> PersistentScheduler:
     arguments = (plan.tiling, thread, thread.rows(plan.workload.m))
     if plan.stream_k:
@@ -90,7 +60,9 @@ def _split_sum(plan: Plan, thread: Thread) -> PulledSum | None:
     return PulledSum(thread, plan.split_k, plan.layout.threads) if plan.split_k > 1 else None
 
 
-class _Block:
+class Block:
+    """One block's program. A subclass may load and multiply other kinds of operand."""
+
     def __init__(self, plan: Plan, thread: Thread) -> None:
         self.plan, self.thread = plan, thread
         self.pipeline = Pipeline(
@@ -99,6 +71,22 @@ class _Block:
         self.scheduler = _scheduler(plan, thread)
         self.split_sum = _split_sum(plan, thread)
         self.producer_warp = plan.layout.threads // WARP
+
+    @staticmethod
+    def tensor_maps(plan: Plan) -> dict[str, TensorMap]:
+        workload, c = plan.workload, plan.workload.operands["c"]
+        maps = {
+            load.map_name: input_map(tile, workload.product_type, load.sharers, plan.l2_promotion)
+            for load, tile in plan.loads
+        }
+        if plan.staging and tma_can_store(c):
+            box = (
+                (TRANSPOSED_ROW_BYTES, plan.store_columns)
+                if plan.swap
+                else (plan.store_row_bytes, FRAGMENT_ROWS)
+            )
+            maps[OUTPUT_MAP] = output_map(c, plan.tile_n, bool(workload.min_m), box)
+        return maps
 
     def run(self, maps: list[str]) -> None:
         # A whole cluster leaves together, so no barrier waits for it.
@@ -182,7 +170,7 @@ class _Block:
             if plan.stream_k:
                 # Otherwise the compiler keeps the last tile's sums alive, and runs out of registers.
                 main_loop.sums[0].clear()
-            (sums,) = self._multiply_in_turn(main_loop, work.steps, consumer, turn)
+            (sums,) = self._multiply_in_turn(main_loop, work, consumer, turn)
             with self._completed(sums, work):
                 if self.split_sum:
                     self.split_sum.finish_and_write(sums, output, mine)
@@ -208,11 +196,11 @@ class _Block:
         return MainLoop(self.pipeline, a, [b], plan.blocks, workload.product_type, workload.k, promotion)
 
     def _multiply_in_turn(
-        self, main_loop: MainLoop, steps: Expr, consumer: Expr, turn: Expr
+        self, main_loop: MainLoop, work: Work, consumer: Expr, turn: Expr
     ) -> list[Fragments]:
         plan, pipeline = self.plan, self.pipeline
         if not plan.pingpong and not plan.skew:
-            return main_loop.run(steps)
+            return main_loop.run(work.steps)
         with when(True if plan.pingpong else consumer == 1):
             pipeline.await_turn(consumer, turn)
         assign(turn, turn ^ 1)
@@ -223,7 +211,7 @@ class _Block:
             ):
                 pipeline.pass_turn(consumer)
 
-        sums = main_loop.run(steps, after_issue)
+        sums = main_loop.run(work.steps, after_issue)
         if plan.pingpong:
             pipeline.skip(plan.steps)
         return sums
@@ -237,3 +225,19 @@ class _Block:
         if plan.swap:
             return TransposedStore(output, memory, plan.store_columns, plan.staging, policy)
         return StagedStore(output, memory, plan.tile_n, plan.staging, True, policy, plan.store_row_bytes)
+
+
+def hopper_program(plan: Plan, name: str, block: type[Block] = Block) -> Program:
+    maps = block.tensor_maps(plan)
+    grid = Grid(
+        blocks=plan.clusters * plan.cluster.size,
+        threads=plan.threads,
+        shared_bytes=plan.shared_bytes,
+        cluster=plan.cluster.size,
+        blocks_per_sm=plan.blocks_per_sm,
+        dependent=bool(plan.pdl),
+    )
+    parameters = parameters_of(plan.workload, plan.workspace_bytes)
+    kernel = build_kernel(grid, parameters, list(maps), lambda thread: block(plan, thread).run(list(maps)))
+    functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
+    return Program(functions, "tirx", maps, plan.workspace_bytes)

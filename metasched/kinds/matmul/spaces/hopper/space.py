@@ -26,7 +26,7 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 _GEOMETRIES, _VARIANTS, _SKETCHES = 64, 3, 128
-_DECISIONS = [item.name for item in fields(Plan) if item.name not in ("workload", "target", "inputs")]
+_NO_DECISIONS = ("workload", "target", "inputs")
 
 
 class Hopper(Space):
@@ -40,27 +40,31 @@ class Hopper(Space):
         # wgmma exists on sm_90a alone, and has no float64 form.
         return float(target.arch == "sm_90a" and dtype.tensor_core_sm is not None and dtype.size < 8)
 
+    def plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
+        return Plan(workload, target, _inputs(workload), **decisions)
+
+    def geometries(self, workload: Matmul, target: Target) -> Iterable[Plan]:
+        return geometries(workload, target, _inputs(workload))
+
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         typical = (
-            plan
-            for geometry in geometries(workload, target, _inputs(workload))
-            for plan in islice(variants(geometry), 1)
+            plan for geometry in self.geometries(workload, target) for plan in islice(variants(geometry), 1)
         )
-        promising = favour_fastest(_crowded(typical, 0.01), _GEOMETRIES, 1)
+        promising = favour_fastest(crowded(typical, 0.01), _GEOMETRIES, 1)
         plans = (
             plan
             for geometry, _ in promising
             for plan in nsmallest(_VARIANTS, variants(geometry), estimated_cycles)
         )
         return [
-            _sketch(plan, weight) for plan, weight in favour_fastest(_crowded(plans, 0.004), _SKETCHES, 24)
+            sketch_of(plan, weight) for plan, weight in favour_fastest(crowded(plans, 0.004), _SKETCHES, 24)
         ]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
-        return Plan(workload, target, _inputs(workload), **decisions).obstacle()
+        return self.plan(workload, target, decisions).obstacle()
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
-        plan = Plan(workload, target, _inputs(workload), **decisions)
+        plan = self.plan(workload, target, decisions)
         order, sides = plan.order, (plan.tile_m, plan.tile_n)
         tile = sides[::-1] if plan.swap else sides
         blocks, resident = (
@@ -88,7 +92,7 @@ class Hopper(Space):
         }
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
-        return hopper_program(Plan(workload, target, _inputs(workload), **decisions), name)
+        return hopper_program(self.plan(workload, target, decisions), name)
 
 
 def _inputs(workload: Matmul) -> Inputs:
@@ -96,7 +100,7 @@ def _inputs(workload: Matmul) -> Inputs:
     return inputs_of(workload, k_major=None if workload.in_type.size == 2 else True)
 
 
-def _crowded(plans: Iterable[Plan], penalty: float) -> Iterator[tuple[Plan, float]]:
+def crowded(plans: Iterable[Plan], penalty: float) -> Iterator[tuple[Plan, float]]:
     """Estimates that grow by `penalty` for each better plan of the same family, so that no family is lost."""
     better = Counter[int]()
     for plan, cycles in sorted(((plan, estimated_cycles(plan)) for plan in plans), key=lambda pair: pair[1]):
@@ -104,7 +108,7 @@ def _crowded(plans: Iterable[Plan], penalty: float) -> Iterator[tuple[Plan, floa
         better[plan.family] += 1
 
 
-def _sketch(plan: Plan, weight: float) -> Sketch:
+def sketch_of(plan: Plan, weight: float) -> Sketch:
     workload, order, steps = plan.workload, plan.order, plan.steps // plan.parts
     read_once = min(order.rows, order.columns) == 1
     choices: dict[str, dict[int, float]] = {
@@ -129,7 +133,8 @@ def _sketch(plan: Plan, weight: float) -> Sketch:
     if plan.promote and not order_is_fixed(workload):
         longest = min(MAX_UNPROMOTED_SLABS // plan.slabs, plan.steps)
         choices["promote"] = {interval: float(interval**2) for interval in range(1, longest + 1)}
-    fixed = {name: getattr(plan, name) for name in _DECISIONS if name not in choices}
+    names = (item.name for item in fields(plan) if item.name not in _NO_DECISIONS)
+    fixed = {name: getattr(plan, name) for name in names if name not in choices}
     # This costs nothing where it applies, so it is not left to chance.
     fixed["block_copy"] = int(plan.inputs.can_copy_in_blocks)
     return Sketch(fixed, choices, weight)
