@@ -87,12 +87,15 @@ class Pipeline:
     def _turn(self, consumer: Expr) -> Expr:
         return self._barrier(2 * self.stages + consumer)
 
-    def initialise(self, consumers: int, take_turns: bool) -> None:
-        """One thread calls this. `consumers` is the number of warpgroups that read each stage."""
+    def initialise(self, consumers: int, take_turns: bool, writers: int = 1, other_readers: int = 0) -> None:
+        """One thread calls this. `consumers` warpgroups read each stage, and `other_readers` warps.
+
+        A stage is full once `writers` threads have arrived, the producer among them.
+        """
         # A multicast writes into every block of the cluster, so all their readers must be done.
-        readers = _WARPS_A_CONSUMER * consumers * self.multicast
+        readers = _WARPS_A_CONSUMER * consumers * self.multicast + other_readers
         with unrolled("stage", self.stages) as stage:
-            ptx("mbarrier.init.shared.b64", self.full(stage), u32(1))
+            ptx("mbarrier.init.shared.b64", self.full(stage), u32(writers))
             ptx("mbarrier.init.shared.b64", self.empty(stage), u32(readers))
         for consumer in (0, 1) if take_turns else ():
             ptx("mbarrier.init.shared.b64", self._turn(consumer), u32(_WARPS_A_CONSUMER))
@@ -111,13 +114,20 @@ class Pipeline:
 
     def acquire(self) -> None:
         """The producer waits for room, and says how many bytes will fill it."""
+        self.await_room()
+        self.expect(self.stage_bytes)
+
+    def await_room(self) -> None:
         await_phase(self.empty(self.stage), self.phase ^ 1)
-        ptx("mbarrier.arrive.expect_tx.shared.b64", self.full(self.stage), u32(self.stage_bytes))
+
+    def expect(self, byte_count: Expr) -> None:
+        """The producer's arrival. The stage is full once TMA has written this many bytes."""
+        ptx("mbarrier.arrive.expect_tx.shared.b64", self.full(self.stage), u32(byte_count))
 
     def drain(self) -> None:
         """The producer waits for every stage's last readers, whose signals must find this block alive."""
         with loop("stage", self.stages):
-            await_phase(self.empty(self.stage), self.phase ^ 1)
+            self.await_room()
             self.advance()
 
     def await_data(self) -> None:
