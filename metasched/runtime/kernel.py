@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from metasched.errors import InputError
 from metasched.records import Record
-from metasched.runtime.arrays import Arrays, arrays_like, check_reachable, mark_written
+from metasched.runtime.arrays import Arrays, TorchArrays, arrays_like, check_reachable, mark_written
 from metasched.runtime.artifact import WORKSPACE, Artifact
 from metasched.runtime.executable import Executable, load_executable, on_device
 from metasched.runtime.fitting import (
@@ -21,6 +21,9 @@ from metasched.runtime.fitting import (
 )
 from metasched.target import Target
 from metasched.workload import DTYPES, Operand, OperandRole, Workload
+
+if TYPE_CHECKING:
+    from metasched.runtime.repeats import Repeats
 
 
 class Kernel:
@@ -43,6 +46,7 @@ class Kernel:
         self.record, self.source = record, source  # None for the vendor library
         self.executable = executable
         self._index_limits: Mapping[str, int] = {}
+        self._repeats: Repeats | None = None  # made at the first call on tensors, since it imports PyTorch
         # Encoding tensor maps costs more than a launch, and programs reuse their addresses.
         self.bound = functools.lru_cache(maxsize=1024)(self._bind)
         self._with_extents = functools.lru_cache(maxsize=4096)(
@@ -68,6 +72,9 @@ class Kernel:
         return f"<Kernel {self.name} on {self.target}>"
 
     def __call__(self, *arguments: Any, out: Any = None, **operands: Any) -> Any:
+        values = (*arguments, *operands.values())
+        if out is None and self._repeats and (result := self._repeats(values, tuple(operands))) is not None:
+            return result
         signature, given = self.workload.operands, by_operand(self.workload, arguments, out, operands)
         numbers = [name for name, value in given.items() if is_number(signature[name], value)]
         tensors = (value for name, value in given.items() if name not in numbers and value is not None)
@@ -81,6 +88,11 @@ class Kernel:
         if arrays.gpu is None:  # reading a GPU's indices would stall its stream
             self._check_indices(usable)
         self._run(arrays, workload, {name: arrays.address(array) for name, array in usable.items()} | extents)
+        if out is None and isinstance(arrays, TorchArrays) and not numbers and not self._index_limits:
+            from metasched.runtime.repeats import Repeats
+
+            self._repeats = self._repeats or Repeats(self._run)
+            self._repeats.remember(values, tuple(operands), arrays, workload, extents, usable)
 
         results = []
         for name in (name for name, operand in signature.items() if operand.written):

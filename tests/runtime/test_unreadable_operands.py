@@ -72,11 +72,27 @@ def test_operands_without_plain_memory(place, kernel, target):
         call(np.ones((16, 16), np.float32), np.ma.ones((16, 16), np.float32))
 
 
+def test_a_repeated_call_is_as_careful_as_the_first(kernel, target):
+    a, b = (torch.randint(-3, 4, (16, 16), device=target.kind).float() for _ in range(2))
+    shifted = torch.cat([a.flatten()[:1], a.flatten()])[1:].view(16, 16)
+    for left, right in [(a, a), (a, b), (b, a), (a.T, b), (shifted, b)] * 2:
+        assert torch.equal(kernel(left, right), left @ right)
+    assert kernel._repeats((a, b), ()) is not None or kernel.workload.kind == "function"
+    for disguise in UNREADABLE:
+        with pytest.raises(InputError, match="not a plain tensor"):
+            kernel(disguise(a), b)
+    with forward_ad.dual_level(), pytest.raises(InputError, match="not a plain tensor"):
+        kernel(forward_ad.make_dual(a.clone(), a), b)
+    with pytest.raises(InputError, match="dtype"):
+        kernel(a.int(), b)
+
+
 def test_tracers_and_transforms(kernel, target):
     x = torch.ones(16, 16, device=target.kind)
+    kernel(x, x.clone())
 
     def square(x):
-        return kernel(x, x)
+        return kernel(x, x.clone())
 
     for attempt in (
         lambda: torch.jit.trace(square, x),

@@ -1,8 +1,9 @@
 """Checks and times kernels on the CPU."""
 
+import copy
 import functools
 from contextlib import closing
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -20,7 +21,7 @@ from metasched.kinds.matmul.cases import (
 from metasched.kinds.matmul.cpu_reference import draw_values, reference
 from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import POISON, Case, Verdict
-from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded
+from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded, placed_for
 from metasched.measure.cpu_timer import CoreHandover, CpuTimer, spacer_for
 from metasched.records import Timing
 from metasched.runtime.artifact import ROWS, TORCH_THREADS
@@ -72,6 +73,21 @@ class _Fixture:
         self.low = self.high = self.c.array.copy()
         self.expected = self.low.astype(np.float64)
 
+    def moved(self, timing: Timing) -> Self:
+        """The same case, in the memory of the program that `timing` imitates."""
+        other = copy.copy(self)
+        other.operands = {
+            name: placed_for(timing, each, self.operands[name].array if name != "c" else None)
+            for name, each in self.workload.operands.items()
+        }
+        other.c = other.operands["c"]
+        if self.workload.accumulate:
+            self.reset()
+            other.c.array[...] = self.c.array
+            other.initial = other.c.memory.copy()
+        other.addresses = self.addresses | {name: each.address for name, each in other.operands.items()}
+        return other
+
     def reset(self) -> None:
         self.c.memory[...] = self.initial
 
@@ -105,6 +121,7 @@ class CpuHarness:
         }
         self._cores = CoreHandover()
         self._timed = self._fixtures[self.cases[-1].name]
+        self._rotations: dict[bool, tuple[_Fixture, list[Guarded]]] = {}
         self._shorter: dict[int, CpuHarness] = {}
         for case in self._anchored:
             with closing(Anchor(workload, target)) as anchor:
@@ -124,31 +141,27 @@ class CpuHarness:
     def check_after_timing(self) -> Verdict:
         return self._timed.judge()
 
-    @functools.cached_property
-    def _rotation(self) -> list[dict[str, Guarded]]:
-        """Copies of B. A model reads each weight once in a pass, so it finds none of them in a cache."""
-        weights = {name: each for name, each in self._timed.workload.operands.items() if name == "b"}
-        count = min(
-            MOST_COPIES, ceil_div(PAST_CACHES_BYTES, sum(each.span_bytes for each in weights.values()))
-        )
-        copies = [
-            {name: Guarded(each, NUMPY_OFFSET) for name, each in weights.items()} for _ in range(count - 1)
-        ]
-        for copy in copies:
-            for name, guarded in copy.items():
-                guarded.array[...] = self._timed.operands[name].array
-        return [{}, *copies]
+    def _rotation(self, timing: Timing) -> tuple[_Fixture, list[Guarded]]:
+        """With copies of B. A model reads each weight once in a pass, so it finds none of them in a cache."""
+        if (in_torch := timing is Timing.AMONG_PYTORCH) not in self._rotations:
+            fixture = self._fixtures[self.cases[-1].name]
+            fixture = fixture.moved(timing) if in_torch else fixture
+            operand, b = fixture.workload.operands["b"], fixture.operands["b"]
+            count = min(MOST_COPIES, ceil_div(PAST_CACHES_BYTES, operand.span_bytes))
+            copies = [placed_for(timing, operand, b.array) for _ in range(count - 1)]
+            self._rotations[in_torch] = fixture, [b, *copies]
+        return self._rotations[in_torch]
 
     def timer(
         self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
     ) -> CpuTimer:
-        self._timed.reset()
-        addresses = self._timed.addresses | {ROWS: m or self._timed.workload.m}
+        alone = timing is Timing.BACK_TO_BACK
+        fixture, weights = (self._timed, [self._timed.operands["b"]]) if alone else self._rotation(timing)
+        self._timed = fixture
+        fixture.reset()
+        addresses = fixture.addresses | {ROWS: m or fixture.workload.m}
         threads = TORCH_THREADS if timing is Timing.AMONG_PYTORCH else 0
-        calls = [
-            executable.bind(addresses | {name: each.address for name, each in copy.items()}, threads)
-            for copy in ([{}] if timing is Timing.BACK_TO_BACK else self._rotation)
-        ]
+        calls = [executable.bind(addresses | {"b": each.address}, threads) for each in weights]
         copies = f"{len(calls)} cop{'ies' if len(calls) > 1 else 'y'} of B"
         method = f"calls {timing.phrase}, over {copies}, {self._target.cores} threads"
         claim_cores = functools.partial(self._cores.give_to, type(executable))
@@ -156,4 +169,5 @@ class CpuHarness:
 
     def close(self) -> None:
         self._fixtures.clear()
+        self._rotations.clear()
         self._shorter.clear()
