@@ -125,6 +125,7 @@ class Tiling:
     cluster: Cluster
     clusters: int  # how many are launched
     swap_ab: bool
+    skips_columns: bool = False  # under `swap_ab`, those past a run-time M. The order must be one band
 
     @property
     def span(self) -> tuple[int, int]:
@@ -154,11 +155,13 @@ class PersistentScheduler:
         if not isinstance(valid_rows, int) and not tiling.swap_ab:
             self.rows_of_tiles = variable("rows_of_tiles", tirx.ceildiv(valid_rows, tiling.span[0]))
             self.tile_count = self.rows_of_tiles * tiling.order.columns
+        elif not isinstance(valid_rows, int) and tiling.skips_columns:
+            self.tile_count = variable("tiles", tirx.ceildiv(valid_rows, tiling.span[1]) * tiling.order.rows)
 
     @property
     def has_work(self) -> Expr:
         """Whether this cluster gets any tile, which a run-time M may deny it."""
-        return self.rows_of_tiles is None or self.cluster_index < self.tile_count
+        return isinstance(self.tile_count, int) or self.cluster_index < self.tile_count
 
     def first(self) -> Work:
         return Work(self.locate(self.cluster_index), self.first_step, self.steps)

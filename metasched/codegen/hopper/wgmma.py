@@ -12,6 +12,7 @@ from metasched.codegen.emit import Expr, Thread, assign, cast, loop, ptx, u32, u
 from metasched.codegen.fragments import Fragments
 from metasched.codegen.hopper.pipeline import WGMMA_ROWS, Pipeline
 from metasched.codegen.shared_tile import ROW_BYTES, Stage
+from metasched.codegen.tile_scheduler import Work
 from metasched.integers import ceil_div
 from metasched.workload import DType
 
@@ -21,6 +22,10 @@ _SETTLE = """
 __device__ __forceinline__ void settle(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 __device__ __forceinline__ void settle(unsigned& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
 """
+
+
+def settle(value: Expr) -> None:
+    T.evaluate(script.cuda.func_call("settle", value, source_code=_SETTLE))
 
 
 class SharedOperand:
@@ -82,6 +87,9 @@ class MainLoop:
         dtype = self.dtype.accumulator.name
         return [Fragments.allocate(name, dtype, self.blocks, b.tile.extent, WGMMA_ROWS) for b in self.bs]
 
+    def start(self, work: Work) -> None:
+        """Comes before each `run`, for loops that must know which tile they multiply."""
+
     def run(self, steps: Expr, after_issue: Callable[[Expr], None] = lambda step: None) -> list[Fragments]:
         """`after_issue` is told the number of each step as soon as the tensor cores have it."""
         if not self.promotion:
@@ -111,11 +119,14 @@ class MainLoop:
                 pipeline.release(previous)
             assign(previous, pipeline.stage)
             pipeline.advance()
+        self._drain(previous)
+
+    def _drain(self, last_stage: Expr) -> None:
         ptx("wgmma.wait_group.sync.aligned", 0)
-        pipeline.release(previous)
+        self.pipeline.release(last_stage)
         for recent in self.recent:
             with unrolled("i", recent.count) as index:
-                T.evaluate(script.cuda.func_call("settle", recent.values[index], source_code=_SETTLE))
+                settle(recent.values[index])
 
     def _issue(self, stage: Expr, first: Expr) -> None:
         dtype, k_step = self.dtype, _K_BYTES // self.dtype.size
