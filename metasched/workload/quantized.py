@@ -10,6 +10,8 @@ from metasched.workload.operand import ROWS, Operand, OperandRole
 
 SCALINGS = ("tensor", "row", "block")
 SCALE_BLOCK = 128  # along K for A, and along N and K for B
+LARGEST_FP8 = 448
+LEAST_SCALE_EXPONENT = -100  # of the scale of rounded activations, which a group of zeros has
 
 
 class _Product(Protocol):

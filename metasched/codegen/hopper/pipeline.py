@@ -12,6 +12,7 @@ from metasched.codegen.emit import (
     loop,
     ptx,
     ptx_value,
+    sync_warp,
     u32,
     unrolled,
     variable,
@@ -123,6 +124,12 @@ class Pipeline:
     def expect(self, byte_count: Expr) -> None:
         """The producer's arrival. The stage is full once TMA has written this many bytes."""
         ptx("mbarrier.arrive.expect_tx.shared.b64", self.full(self.stage), u32(byte_count))
+
+    def contribute(self) -> None:
+        """The arrival of another warp of writers, once all its lanes have stored their part."""
+        sync_warp()
+        with when(self.thread.lane == 0):
+            ptx("mbarrier.arrive.shared.b64", self.full(self.stage), u32(1))
 
     def drain(self) -> None:
         """The producer waits for every stage's last readers, whose signals must find this block alive."""
