@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def bench(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help=opt.FORMATS)],
     groups: Annotated[
         list[str] | None, typer.Option("--group", help="Only this group; may be repeated.")
@@ -46,8 +47,7 @@ def bench(
     json: opt.Json = False,
 ) -> None:
     """Tune every shape of a file and compare it with the vendor library. Resumes from the database."""
-    reading = {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k}
-    rows = rows_from((), file, tokens, skip_bad_rows, reading, dtype=dtype, layout=layout, routing=routing)
+    rows = rows_from((), file, context.params | {"groups": None})  # here those choose among the rows
     known = list(dict.fromkeys(row.group for row in rows if row.group))
     if unknown := [name for name in groups or () if name not in known]:
         raise InputError(f"{file} has no group {unknown[0]!r}; its groups are: {', '.join(known) or 'none'}")

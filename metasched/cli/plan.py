@@ -53,20 +53,7 @@ def plan(
     """Measure the vendor library, and say what tuning would gain and cost. Searches and stores nothing."""
     whole_number("trials", trials)
     seconds = parse_seconds("time", time) or math.inf
-    reading = {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k}
-    rows = rows_from(
-        *((), file, tokens, skip_bad_rows, reading | {"usual_tokens": _USUAL_TOKENS}),
-        dtype=dtype,
-        out_dtype=out_dtype,
-        layout=layout,
-        batch=batch,
-        epilogue=epilogue,
-        precision=precision,
-        weights=weights,
-        scaling=scaling,
-        routing=routing,
-        invariant=invariant or None,
-    )
+    rows = rows_from((), file, context.params, usual_tokens=_USUAL_TOKENS)
     counts, device = count_workloads(rows), resolve_target(target)
 
     from metasched.database import Database

@@ -6,7 +6,7 @@ import typer
 
 from metasched.cli import options as opt
 from metasched.cli.output import decisions_text, note, print_json, print_table
-from metasched.cli.workloads import workload_from
+from metasched.cli.workloads import workload_from, workload_options
 from metasched.errors import BuildError
 from metasched.hardware import resolve_target, usable_cpus
 from metasched.records import Decisions
@@ -16,6 +16,7 @@ from metasched.workload import Workload
 
 
 def sample(
+    context: typer.Context,
     shape: Annotated[str, typer.Argument(metavar="MxNxK")],
     dtype: opt.DType = None,
     out_dtype: opt.OutDType = None,
@@ -47,23 +48,7 @@ def sample(
     json: opt.Json = False,
 ) -> None:
     """Print the candidates that a strategy would try, without running them."""
-    given = {"dtype": dtype, "out_dtype": out_dtype, "layout": layout, "batch": batch, "epilogue": epilogue}
-    workload = workload_from(
-        shape,
-        **given,
-        precision=precision,
-        weights=weights,
-        scaling=scaling,
-        accumulate=accumulate or None,
-        invariant=invariant or None,
-        groups=groups,
-        experts=experts,
-        top_k=top_k,
-        activation=activation,
-        interleaved=interleaved or None,
-        bias=bias or None,
-        routing=routing,
-    )
+    workload = workload_from(shape, workload_options(context.params))
     strategy, device = strategy_name(strategy or REPLAY_TRACE), resolve_target(target, allow_absent=True)
 
     import metasched

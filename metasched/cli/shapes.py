@@ -13,6 +13,7 @@ from metasched.workload import Workload
 
 
 def shapes(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help=opt.FORMATS)],
     tokens: opt.Tokens = None,
     tp: opt.Tp = 1,
@@ -33,23 +34,7 @@ def shapes(
     json: opt.Json = False,
 ) -> None:
     """Show the workloads of a file or a model, with duplicates merged. Options fill in what it omits."""
-    rows = rows_from(
-        (),
-        file,
-        tokens,
-        skip_bad_rows,
-        {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k},
-        dtype=dtype,
-        out_dtype=out_dtype,
-        layout=layout,
-        batch=batch,
-        epilogue=epilogue,
-        precision=precision,
-        weights=weights,
-        scaling=scaling,
-        routing=routing,
-        invariant=invariant or None,
-    )
+    rows = rows_from((), file, context.params)
     counts = count_workloads(rows)
     assumed: dict[Workload, dict[str, None]] = {workload: {} for workload in counts}
     for row in rows:

@@ -19,6 +19,7 @@ from metasched.tuning.options import LEAST_SECONDS, SearchOptions
 
 
 def tune(
+    context: typer.Context,
     shapes: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MxNxK]", help="C[M,N] = A[M,K] @ B[K,N]. M may be a range: 1..4096."),
@@ -77,35 +78,7 @@ def tune(
     started = monotonic()
     if not (server or ray or target == "cpu"):  # the driver starts while SQLAlchemy is imported
         threading.Thread(target=local_gpus).start()
-    rows = rows_from(
-        shapes or (),
-        file,
-        tokens,
-        skip_bad_rows,
-        {"tp": tp, "layers": layers, "hidden_size": hidden_size, "top_k": top_k},
-        dtype=dtype,
-        out_dtype=out_dtype,
-        layout=layout,
-        batch=batch,
-        epilogue=epilogue,
-        precision=precision,
-        weights=weights,
-        scaling=scaling,
-        accumulate=accumulate or None,
-        invariant=invariant or None,
-        groups=groups,
-        experts=experts,
-        activation=activation,
-        interleaved=interleaved or None,
-        bias=bias or None,
-        routing=routing,
-        lda=lda,
-        ldb=ldb,
-        ldc=ldc,
-        stride_a=stride_a,
-        stride_b=stride_b,
-        stride_c=stride_c,
-    )
+    rows = rows_from(shapes or (), file, context.params)
     counts = count_workloads(with_passes(rows, seq_len, seq_dims, backward))
     settings: dict[str, Any] = {
         "strategy": strategy,

@@ -2,50 +2,59 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from metasched.cli.output import note
 from metasched.errors import InputError
 from metasched.shape_files import Reading, ShapeRow, read_rows
-from metasched.workload import Workload
+from metasched.workload import Experts, GroupedMatmul, Matmul, Workload
 from metasched.workload.derived import backward, buckets, truncated
 from metasched.workload.kinds import kind_with, workload_with
 from metasched.workload.shape_text import parse_sizes
 
+_READING = ("tp", "layers", "hidden_size", "top_k")
+_FIELDS = {each.name for kind in (Matmul, GroupedMatmul, Experts) for each in fields(kind)}
 
-def workload_from(shape: str, **options: Any) -> Workload:
+
+def workload_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that describe a workload, if they were given."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name in _FIELDS and value is not None and value is not False
+    }
+
+
+def workload_from(shape: str, options: Mapping[str, Any]) -> Workload:
     """With `experts`, the shape is tokens x hidden x inner."""
-    sizes, given = parse_sizes(shape), _given(options)
-    if "experts" in given:
+    sizes = parse_sizes(shape)
+    if "experts" in options:
         names = {"m": "tokens", "n": "hidden", "k": "inner", "min_m": "min_tokens"}
         sizes = {names[name]: size for name, size in sizes.items()}
-    return workload_with(kind_with(sizes | given), sizes | given)
-
-
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return workload_with(kind_with({**sizes, **options}), {**sizes, **options})
 
 
 def rows_from(
-    shapes: Sequence[str],
-    file: Path | None,
-    tokens: str | None,
-    skip_bad_rows: bool,
-    how: Mapping[str, Any],
-    **options: Any,
+    shapes: Sequence[str], file: Path | None, arguments: Mapping[str, Any], **how: Any
 ) -> list[ShapeRow]:
-    """`how` are fields of `Reading`. `options` are the workloads', and None where none was given."""
+    """`arguments` are all of the command's, and `how` are further fields of `Reading`."""
     if not shapes and file is None:
         raise InputError("give a shape such as 512x512x512, or --from FILE")
-    reading = Reading(str(file), _given(options), _parse_tokens(tokens) if tokens else (), **how)
-    top_k = how.get("top_k") if options.get("experts") is not None else None  # otherwise it is for the file
-    rows = [ShapeRow(workload_from(shape, **options, top_k=top_k)) for shape in shapes]
+    options, tokens = workload_options({**arguments, "tokens": None}), arguments["tokens"]
+    top_k = {"top_k": options.pop("top_k")} if "top_k" in options else {}
+    how |= {name: arguments[name] for name in _READING}
+    reading = Reading(str(file), options, _parse_tokens(tokens) if tokens else (), **how)
+    # Without --experts, --top-k is for the file.
+    rows = [
+        ShapeRow(workload_from(shape, options | top_k if "experts" in options else options))
+        for shape in shapes
+    ]
     if file is None:
         reading.refuse_options_for_models("name one with --from")
     else:
-        rows += read_rows(reading, skip_bad_rows)
+        rows += read_rows(reading, arguments["skip_bad_rows"])
     for text in reading.notes:
         note(f"note: {text}")
     return [each for row in rows for each in _in_buckets(row)]
