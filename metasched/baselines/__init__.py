@@ -22,7 +22,7 @@ class Baselines(Protocol):
     def pytorch_call(self, workload: Workload) -> VendorCall | None:
         """On the CPU, the baseline of work that comes from tensors; None if PyTorch has no such operator."""
 
-    def may_serve(self, workload: Workload) -> bool:
+    def may_serve(self, workload: Workload, target: Target) -> bool:
         """Whether a call that wins may run in place of our kernel, or is there only for comparison."""
 
     def searched_calls(self, workload: Workload, target: Target) -> list[VendorCall]:

@@ -37,6 +37,9 @@ template <class Stored, class T> __device__ Stored narrow(T x) {
   return Stored(Either<is_short_float<Stored>, float, Stored>(x));
 }
 
+#define GRID_STRIDE(index, count) \
+  for (int64 index = int64(blockIdx.x) * blockDim.x + threadIdx.x; index < (count); index += int64(gridDim.x) * blockDim.x)
+
 // A batch of matrices. A step of 0 broadcasts.
 struct View {
   void* data;

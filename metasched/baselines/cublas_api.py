@@ -107,8 +107,11 @@ class Gemm(_Product):
         super().__init__(workload, accumulate)
         self.handle = _handle("cublasCreate_v2", gpu)
 
-    def run(self, addresses: Mapping[str, int], stream: int) -> None:
+    def run(self, addresses: Mapping[str, int], stream: int, scattered: int = 0) -> None:
+        """With `scattered`, each address is that of an array of so many pointers to matrices."""
         workload, batched = self.workload, self.workload.batch > 1
+        count = workload.batch if batched else scattered
+        form = "StridedBatched" if batched else "Batched" if scattered else ""
         if max(operand.pitch for operand in workload.operands.values()) >= 2**31:
             raise DeviceError("cuBLAS takes 32-bit pitches")
 
@@ -122,10 +125,10 @@ class Gemm(_Product):
             workspace = c_void_p(addresses[WORKSPACE]), c_size_t(LIBRARY_WORKSPACE_BYTES)
             _call("cublasSetWorkspace_v2", self.handle, *workspace)
             _call(
-                "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx",
+                f"cublasGemm{form}Ex",
                 *(self.handle, *self.transposes, workload.n, workload.m, workload.k),
                 *(byref(self.alpha), *matrix("b"), *matrix("a"), byref(self.beta), *matrix("c")),
-                *([workload.batch] * batched),
+                *([count] if count else []),
                 *(self.compute, GEMM_DEFAULT),
             )
 

@@ -4,7 +4,7 @@ They are not TVM programs on purpose, so that a fault in TVM or in a space canno
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, Self
 
@@ -76,8 +76,10 @@ class _CMath:
         return _Code(f"widen<T>(narrow<{dtype.name}>({x}))")
 
 
-def support_cubin(file: str, workload: Matmul, steps: Sequence[Step], arch: str, **constants: int) -> bytes:
-    """Compiles `file`, a path in the package, for the workload's types and these steps."""
+def support_cubin(
+    files: str | Sequence[str], workload: Matmul, steps: Sequence[Step], arch: str, **constants: int
+) -> bytes:
+    """Compiles `files`, which are paths in the package, for the workload's types and these steps."""
     operands = [workload.operands[step.operand] for step in steps if step.operand]
     elements = {operand.name: _Code(f"operand[{index}]") for index, operand in enumerate(operands)}
     types = {
@@ -89,20 +91,31 @@ def support_cubin(file: str, workload: Matmul, steps: Sequence[Step], arch: str,
     }
     statements = (f"x = {step(_CMath(), _Code('x'), elements)};" for step in steps)
     each_operand = (f"DO({index}, {operand.dtype.name})" for index, operand in enumerate(operands))
-    package = resources.files("metasched")
-    source = "\n".join(
+    macros = {
+        **{name: dtype.name for name, dtype in types.items()},
+        **constants,
+        "OPERAND_COUNT": len(operands),
+        "EACH_OPERAND(DO)": " ".join(each_operand),
+        "EPILOGUE": " ".join(statements),
+    }
+    return compiled([files] if isinstance(files, str) else files, macros, arch)
+
+
+def source_of(files: Sequence[str], macros: Mapping[str, object]) -> str:
+    """The macros, common.cu, and then the files."""
+    package, defined = resources.files("metasched"), {"OPERAND_COUNT": 0, "EPILOGUE": "", **macros}
+    return "\n".join(
         [
-            *(f"#define {name} {dtype.name}" for name, dtype in types.items()),
-            *(f"#define {name} {value}" for name, value in constants.items()),
-            f"#define OPERAND_COUNT {len(operands)}",
-            f"#define EACH_OPERAND(DO) {' '.join(each_operand)}",
-            f"#define EPILOGUE {' '.join(statements)}",
-            package.joinpath("baselines/common.cu").read_text(),
-            package.joinpath(file).read_text(),
+            *(f"#define {name} {value}" for name, value in defined.items()),
+            *(package.joinpath(file).read_text() for file in ("baselines/common.cu", *files)),
         ]
     )
+
+
+def compiled(files: Sequence[str], macros: Mapping[str, object], arch: str) -> bytes:
+    source = source_of(files, macros)
     cache, key = DiskCache(), digest([source, arch, nvrtc_version()])
     if (artifact := cache.get(key)) is None:
-        artifact = Artifact(file, "cubin", "", compile_cubin(source, arch)[0])
+        artifact = Artifact(files[-1], "cubin", "", compile_cubin(source, arch)[0])
         cache.put(key, artifact)
     return artifact.binary

@@ -44,7 +44,7 @@ def parts_with(tuned: Tuned, library: str | None, own_library: bool = False) -> 
     rows = best.workload.run_time_extents.get(ROWS)
     if race is None or not race.fastest(Role.GENERATED):
         return [Part(rows, best)]
-    if not baselines_of(best.workload).may_serve(best.workload):
+    if not baselines_of(best.workload).may_serve(best.workload, best.target):
         library = None
     if own_library:
         entries = (

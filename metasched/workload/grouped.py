@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from metasched.errors import InputError
+from metasched.integers import ceil_div
 from metasched.workload.dtypes import DTYPES
 from metasched.workload.operand import Operand, OperandRole
-from metasched.workload.routed import Product, Routed
+from metasched.workload.quantized import SCALE_BLOCK
+from metasched.workload.routed import FLOATS, Product, Routed
 from metasched.workload.routing import UNIFORM
 
 
@@ -20,12 +22,15 @@ class GroupedMatmul(Routed):
     - `nn`: b is [groups,K,N], and `c[rows] = a[rows] @ b[g]`.
     - `tn`: a is [M,N], b is [M,K], and `c[g] = a[rows].T @ b[rows]`: the gradient of the weights.
 
+    fp8 inputs take `scale_a=` and `scale_b=`: a number and [groups], or with `scaling="row"` [M] and
+    [groups,N], or with `scaling="block"` [M,K/128] and [groups,N/128,K/128].
     `m` may be a range, or start at `min_m`. `routing` is the spread of rows on which kernels are timed.
     """
 
     kind: ClassVar[str] = "grouped"
     sizes: ClassVar[tuple[str, ...]] = ("m", "n", "k", "groups")
     layouts: ClassVar[tuple[str, ...]] = ("nt", "nn", "tn")
+    dtypes: ClassVar[tuple[str, ...]] = (*FLOATS, "float8_e4m3fn")
 
     m: int
     n: int
@@ -42,11 +47,17 @@ class GroupedMatmul(Routed):
 
     def __post_init__(self) -> None:
         self._normalise()
+        usual = "bfloat16" if self.in_type.scaled else self.dtype
         self._set(
-            "out_dtype", self.dtype if self.out_dtype is None else self._float("out_dtype", self.out_dtype)
+            "out_dtype",
+            self._one_of("out_dtype", usual if self.out_dtype is None else self.out_dtype, FLOATS),
         )
-        if self.scaling:
-            raise InputError(f"GroupedMatmul has no fp8 inputs yet, and so no scaling={self.scaling}")
+        if self.in_type.scaled:
+            self._set("scaling", self.scaling or "tensor")
+            if self.layout != "nt":
+                raise InputError(f"fp8 inputs need layout nt, not {self.layout}")
+        elif self.scaling and not self.weights:
+            raise InputError(f"scaling={self.scaling} needs dtype fp8, or fp8 weights")
         self._check_operands()
 
     @property
@@ -72,7 +83,23 @@ class GroupedMatmul(Routed):
             a, b = self._rows("a", self.in_type, self.k), self._weights(self.products[0])
             c = self._rows("c", out_type, self.n, **result)
         ends = Operand.dense("ends", DTYPES["int32"], (self.groups,), role=OperandRole.INDEX)
-        return {"a": a, "b": b, "ends": ends, "c": c}
+        return {"a": a, "b": b, "ends": ends, "c": c} | (self._scales() if self.in_type.scaled else {})
+
+    @property
+    def scale_height(self) -> int:
+        """The rows of a group's fp8 matrix that share a scale."""
+        return {"row": 1, "block": SCALE_BLOCK}.get(self.scaling or "", self.n)
+
+    def _scales(self) -> dict[str, Operand]:
+        details: dict[str, Any] = {"role": OperandRole.SCALE, "passed_by": "keyword"}
+        single, blocks = DTYPES["float32"], ceil_div(self.k, self.scale_width(self.k))
+        shapes = {"tensor": (), "row": (self.n,), "block": (ceil_div(self.n, SCALE_BLOCK), blocks)}
+        return {
+            "scale_a": Operand.dense("scale_a", single, (), **details)
+            if self.scaling == "tensor"
+            else self._rows("scale_a", single, blocks, **details),
+            "scale_b": Operand.dense("scale_b", single, (self.groups, *shapes[str(self.scaling)]), **details),
+        }
 
     def gradients(self) -> tuple[Self, Self]:
         """`dA = kernel(dC, b, ends)`, and `dB = kernel(dC, a, ends)`, or `kernel(a, dC, ends)` for `nn`."""

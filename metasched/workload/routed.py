@@ -15,11 +15,12 @@ from metasched.workload.dtypes import DTYPES, DType, dtype_of
 from metasched.workload.formats import TILE_ROWS, Packing, format_of
 from metasched.workload.matmul import MAX_EXTENT, MAX_OPERAND_BYTES
 from metasched.workload.operand import ROWS, Operand
-from metasched.workload.quantized import SCALINGS
+from metasched.workload.quantized import SCALE_BLOCK, SCALINGS
 from metasched.workload.routing import UNIFORM, chances, checked_routing
 
 FLOATS = ("float32", "bfloat16", "float16")
 MAX_GROUPS = 2**16
+_ROUNDED_FOR: dict[str | None, str] = {"fp8:b128": "block", "fp8": "row"}
 
 
 class Product(NamedTuple):
@@ -36,6 +37,7 @@ class Routed(Workload):
     package = "grouped"
     sizes: ClassVar[tuple[str, ...]]  # the fields that must be given; the first counts the rows
     layouts: ClassVar[tuple[str, ...]]
+    dtypes: ClassVar[tuple[str, ...]] = FLOATS
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     dtype: Any
@@ -78,7 +80,7 @@ class Routed(Workload):
             self._set(least, None if first == getattr(self, most) else first)
         whole_number(self.sizes[3], self.group_count, most=MAX_GROUPS)
         whole_number("top_k", self.fan_out, most=self.group_count)
-        self._set("dtype", self._float("dtype", self.dtype))
+        self._set("dtype", self._one_of("dtype", self.dtype, self.dtypes))
         if (layout := str(self.layout).strip().lower()) not in self.layouts:
             raise InputError(
                 f"{type(self).__name__} takes layout {' or '.join(self.layouts)}, not {layout!r}"
@@ -87,9 +89,9 @@ class Routed(Workload):
         self._set("routing", checked_routing(self.routing, self.group_count, self.fan_out))
         self._normalise_quantization()
 
-    def _float(self, name: str, value: Any) -> str:
-        if (dtype := dtype_of(value).name) not in FLOATS:
-            raise InputError(f"{type(self).__name__} takes {name} {', '.join(FLOATS)}; not yet {dtype}")
+    def _one_of(self, name: str, value: Any, dtypes: tuple[str, ...]) -> str:
+        if (dtype := dtype_of(value).name) not in dtypes:
+            raise InputError(f"{type(self).__name__} takes {name} {', '.join(dtypes)}; not {dtype}")
         return dtype
 
     def _normalise_quantization(self) -> None:
@@ -170,10 +172,20 @@ class Routed(Workload):
     def quantized(self) -> bool:
         return bool(self.weights)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether 16-bit activations are rounded to fp8 before each product."""
+        return bool(self.scaling) and not self.in_type.scaled
+
+    def scale_width(self, k: int) -> int:
+        """The elements of a row of activations that share a scale."""
+        return min(k, SCALE_BLOCK) if self.scaling == "block" else k
+
     def refusal(self, on_gpu: bool) -> str | None:
-        if on_gpu:
-            return f"{type(self).__name__} has no GPU kernels yet; tune it with the target cpu"
-        return f"scaling={self.scaling} has no kernels yet; leave it out" if self.scaling else None
+        if self.rounds and _ROUNDED_FOR.get(self.weights) != self.scaling:
+            pairs = " or ".join(f"scaling={how} with weights={form}" for form, how in _ROUNDED_FOR.items())
+            return f"activations are rounded to fp8 only for {pairs}"
+        return None
 
     @property
     def slots(self) -> int:
@@ -205,6 +217,11 @@ class Routed(Workload):
     def bytes_to_check(self, on_gpu: bool) -> int:
         """Two cases of operands; for the references, one group's weights and every routing's bounds."""
         elements = sum(each.n * each.k for each in self.products)
+        if on_gpu:  # the weights and a 16-bit copy for cuBLAS; tables of 32 rows a group; workspaces
+            widths = sum(each.n + each.k for each in self.products)
+            stored = sum(each.span_bytes for each in self.operands.values())
+            decoded = 2 * self.group_count * elements * bool(self.weights or self.scaling)
+            return 2 * (stored + decoded) + (512 * self.group_count + 16 * self.slots) * widths
         decoded = 4 * int(min(self.group_count, 32 * self.busy_groups)) * elements * self.quantized
         widest = self.slots * max(max(each.n, each.k) for each in self.products)
         stored = 2 * sum(each.span_bytes for each in self.operands.values())

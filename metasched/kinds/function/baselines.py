@@ -20,7 +20,7 @@ def pytorch_call(workload: Function) -> None:
     return None
 
 
-def may_serve(workload: Function) -> bool:
+def may_serve(workload: Function, target: Target) -> bool:
     return True
 
 

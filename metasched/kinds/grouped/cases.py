@@ -1,26 +1,34 @@
 """The values on which kernels are checked. Nothing here depends on the device."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from metasched.integers import ceil_div
 from metasched.kinds.matmul.cpu_reference import draw_values
 from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import Case, Draw
-from metasched.workload import Experts, OperandRole
+from metasched.workload import Experts, Operand, OperandRole
 from metasched.workload.formats import TILE_ROWS, Packing
 from metasched.workload.routed import Product, Routed
 
 
 def cases_of(workload: Routed) -> tuple[Case, Case]:
     """Their tolerance is 0, because the reference gives each element a bound of its own."""
-    inputs = [name for name, each in workload.operands.items() if each.role is OperandRole.INPUT]
+    signed = {"a": True} | {
+        name: each.role is OperandRole.INPUT for name, each in workload.operands.items() if _is_drawn(each)
+    }
     return (
-        Case("small-integer", 1, dict.fromkeys([*inputs, "a"], Draw(2, True, True)), 0.0),
-        Case("random", 2, dict.fromkeys([*inputs, "a"], Draw(1.0, False, True)), 0.0),
+        Case("small-integer", 1, {name: Draw(2, True, sign) for name, sign in signed.items()}, 0.0),
+        Case("random", 2, {name: Draw(1.0, False, sign) for name, sign in signed.items()}, 0.0),
     )
+
+
+def _is_drawn(operand: Operand) -> bool:
+    return operand.role in (OperandRole.INPUT, OperandRole.SCALE)
 
 
 @dataclass(frozen=True)
@@ -67,16 +75,35 @@ def _stack(workload: Routed, product: Product, case: Case) -> Stack:
     return Stack(stored.astype(np.float64), stored, n, 1, 1)
 
 
+def spread(scales: Any, height: int, width: int, shape: tuple[int, ...]) -> Any:
+    """A matrix's scales, each of which serves `height` x `width` elements, as one for each element."""
+    blocks = np.reshape(scales, (ceil_div(shape[0], height), ceil_div(shape[1], width)))
+    return blocks[np.ix_(np.arange(shape[0]) // height, np.arange(shape[1]) // width)]
+
+
+def scaled_rows(workload: Routed, inputs: Mapping[str, Any]) -> Any:
+    """The values that the first product's rows stand for."""
+    rows = inputs["x" if isinstance(workload, Experts) else "a"].astype(np.float64)
+    if "scale_a" not in inputs:
+        return rows
+    height = len(rows) if workload.scaling == "tensor" else 1
+    return rows * spread(inputs["scale_a"], height, workload.scale_width(rows.shape[1]), rows.shape)
+
+
 def inputs_of(workload: Routed, case: Case) -> dict[str, Any]:
     """Every input but the weights and the routing, in its own dtype."""
     random, weights = np.random.default_rng(case.seed), {each.operand for each in workload.products}
     found = {
-        name: draw_values(random, case.draws[name], operand.shape).astype(np.float64)
+        name: np.array(draw_values(random, case.draws[name], operand.shape), np.float64)
         for name, operand in workload.operands.items()
-        if operand.role is OperandRole.INPUT and name not in weights
+        if _is_drawn(operand) and name not in weights
     }
     if isinstance(workload, Experts):
         # Gates of about 3 meet the activation's bend and its clamp, and keep the result within float16.
         typical = math.sqrt(workload.hidden) * (2.5 if case.draws["x"].integers else 1 / 3)
         found["x"] *= 2.0 ** min(0, round(math.log2(3 / typical)))
+    if workload.rounds:  # or all blocks would get the same scale
+        rows = found["x" if isinstance(workload, Experts) else "a"]
+        width = workload.scale_width(k := rows.shape[1])
+        rows *= (2.0 ** -random.integers(0, 3, (len(rows), ceil_div(k, width)))).repeat(width, axis=1)[:, :k]
     return {name: values.astype(workload.operands[name].dtype.numpy) for name, values in found.items()}

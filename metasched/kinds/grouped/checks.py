@@ -9,4 +9,8 @@ from metasched.workload.routed import Routed
 
 def open_harness(workload: Routed, target: Target) -> Harness:
     check_supported(workload, target)
-    return CpuHarness(workload, target)
+    if target.kind == "cpu":
+        return CpuHarness(workload, target)
+    from metasched.kinds.grouped.gpu.harness import GpuHarness
+
+    return GpuHarness(workload, target)

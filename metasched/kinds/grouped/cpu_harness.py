@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from metasched.integers import ceil_div
 from metasched.kinds.grouped.cases import Stack, cases_of, inputs_of, weights_of
 from metasched.kinds.grouped.reference import reference
-from metasched.kinds.grouped.routings import checked_routings, index_name, timed_routings
+from metasched.kinds.grouped.routings import checked_sizes, index_name, routings_of_case, timed_routings
 from metasched.measure.cases import POISON, Case, Verdict
 from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded
 from metasched.measure.cpu_timer import CoreHandover, CpuTimer, spacer_for
@@ -87,26 +87,19 @@ class CpuHarness:
         self._checked_bits = b""
 
     def _fixtures_of(self, case: Case) -> Iterator[_Fixture]:
-        """A range is also checked at its least rows and at an odd number inside, on the same weights."""
-        rows, integers = self._workload.rows, case.draws["a"].integers
+        integers = case.draws["a"].integers
         stacks = weights_of(self._workload, case)
         weights = _placed_weights(self._workload, case, stacks)
-        for count in sorted({rows[0], min((rows[0] + rows[-1]) // 2 | 1, rows[-1]), rows[-1]}, reverse=True):
+        for count in checked_sizes(self._workload):
             workload = self._workload.at(count)
             inputs, signature, index = inputs_of(workload, case), workload.operands, index_name(workload)
             shared = weights | {name: _placed(signature[name], case, each) for name, each in inputs.items()}
             shared[workload.output.name] = _placed(workload.output, case)
-            if not integers:
-                routings = [("the timed routing", timed_routings(workload)[0])]
-            else:
-                routings = list(checked_routings(workload))
-                # Of the others, only the hostile one depends on where the rows end.
-                routings = routings if count == rows[-1] else [routings[0], routings[-1]]
-            for name, routing in routings:
+            for name, routing in routings_of_case(self._workload, case, count):
                 yield _Fixture(
                     workload,
                     shared | {index: _placed(signature[index], case, routing)},
-                    f"{case.name} inputs with {name}" + f", at {count} rows" * (len(rows) > 1),
+                    name,
                     *reference(workload, inputs, stacks, routing, integers),
                 )
 

@@ -3,7 +3,7 @@
 import math
 
 from metasched.target import Target
-from metasched.workload import DType
+from metasched.workload import DTYPES, DType
 from metasched.workload.routed import Routed
 
 HAS_PRIOR = False
@@ -18,4 +18,4 @@ def workload_features(workload: Routed, target: Target) -> dict[str, float]:
 
 
 def multiplied_type(workload: Routed) -> DType | None:
-    return workload.in_type
+    return DTYPES["float8_e4m3fn"] if workload.rounds else workload.in_type

@@ -8,6 +8,7 @@ import numpy as np
 
 from metasched.baselines.numpy_matmul import NumpyMath, array_at
 from metasched.kinds.grouped.gating import gated
+from metasched.kinds.grouped.routings import bounds_of
 from metasched.quantization import PackedWeight
 from metasched.runtime.artifact import ROWS
 from metasched.workload import Experts, Operand
@@ -70,7 +71,7 @@ class TorchLibrary:
 
 def _runs(ends: Any, rows: int) -> Iterator[tuple[int, slice]]:
     """Of the groups that have rows."""
-    bounds = np.maximum.accumulate(np.clip(np.concatenate([[0], ends]), 0, rows))
+    bounds = bounds_of(ends, rows)
     return (
         (group, slice(*bounds[group : group + 2].tolist()))
         for group in np.flatnonzero(np.diff(bounds)).tolist()

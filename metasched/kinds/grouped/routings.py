@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from metasched.measure.cases import Case
 from metasched.workload import Experts
 from metasched.workload.routed import Routed
 
@@ -30,6 +31,8 @@ def _drawn(workload: Routed, chances: Any, random: np.random.Generator) -> Any:
     The chances are laid end to end in a random order, and points that are 1 apart pick among them.
     """
     rows, ids = workload.rows[-1], []
+    if workload.fan_out == 1:
+        return random.choice(len(chances), rows, p=chances / chances.sum())
     step = max(1, (1 << 20) // (len(chances) * workload.fan_out))
     for count in (min(step, rows - first) for first in range(0, rows, step)):
         order = random.random((count, len(chances))).argsort(axis=1)
@@ -71,6 +74,29 @@ def checked_routings(workload: Routed) -> Iterator[tuple[str, Any]]:
         yield "ends that fall", falling.astype(np.int32)
         past = np.resize([slots // 3, slots + 1, 2**31 - 1], groups + 1)[groups < 2 :][:groups]
         yield "ends past M", past.astype(np.int32)
+
+
+def checked_sizes(workload: Routed) -> list[int]:
+    """A range is also checked at its least rows, and at an odd number inside."""
+    rows = workload.rows
+    return sorted({rows[0], min((rows[0] + rows[-1]) // 2 | 1, rows[-1]), rows[-1]}, reverse=True)
+
+
+def routings_of_case(workload: Routed, case: Case, rows: int) -> list[tuple[str, Any]]:
+    """All on which a case is run at one of `checked_sizes`, with the names that faults give them."""
+    if not case.draws["a"].integers:
+        found = [("the timed routing", timed_routings(workload.at(rows))[0])]
+    else:
+        found = list(checked_routings(workload.at(rows)))
+        # Of the others, only the hostile one depends on where the rows end.
+        found = found if rows == workload.rows[-1] else [found[0], found[-1]]
+    size = f", at {rows} rows" * (len(workload.rows) > 1)
+    return [(f"{case.name} inputs with {name}{size}", routing) for name, routing in found]
+
+
+def bounds_of(ends: Any, rows: int) -> Any:
+    """Where each group starts, and where the last one ends, whatever `ends` holds."""
+    return np.maximum.accumulate(np.clip(np.concatenate([[0], ends]), 0, rows))
 
 
 def _edge_counts(groups: int, slots: int) -> Iterator[list[int]]:

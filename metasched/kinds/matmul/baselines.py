@@ -38,7 +38,7 @@ def pytorch_call(workload: Matmul) -> VendorCall | None:
     return _PYTORCH if plain and not workload.quantized else None
 
 
-def may_serve(workload: Matmul) -> bool:
+def may_serve(workload: Matmul, target: Target) -> bool:
     """On packed weights the library multiplies a decoded copy, which a user does not have.
 
     Nor does it promise any order of summation.

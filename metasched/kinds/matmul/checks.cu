@@ -1,18 +1,8 @@
-// Inputs, the reference product and the comparison, all on the GPU. common.cu comes before this.
+// Inputs, the reference product and the comparison, all on the GPU. common.cu and measure/checks.cu come before this.
 using Sum = Either<is_integer<Input>, uint32, double>;          // integers wrap, as the kernels' do
 using Exact = Either<is_integer<Computed>, Computed, double>;  // the reference's epilogue
 
-#define GRID_STRIDE(index, count) \
-  for (int64 index = int64(blockIdx.x) * blockDim.x + threadIdx.x; index < (count); index += int64(gridDim.x) * blockDim.x)
-
 struct Draw { double limit, density; int integers, is_signed, mirror; };
-
-// SplitMix64's finaliser.
-__device__ uint64 scramble(uint64 x) {
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
-  x = (x ^ x >> 27) * 0x94D049BB133111EBull;
-  return x ^ x >> 31;
-}
 
 __device__ double unit(uint64 bits) { return (bits >> 11) * 0x1p-53; }
 
@@ -92,11 +82,6 @@ extern "C" __global__ void adopt(View c, Computed* expected) {
   GRID_STRIDE(index, c.count()) expected[index] = widen<Computed>(((Output*)c.data)[c.offset(index)]);
 }
 
-struct Findings {
-  uint64 wrong, strays, position;
-  double found, expected, error_squares, reference_squares;
-};
-
 // Puts the poison back as it goes, so that whatever is not poison afterwards was written out of bounds.
 extern "C" __global__ void compare(View c, const Computed* expected, double tolerance, Findings* findings) {
   double error_squares = 0, reference_squares = 0;
@@ -124,21 +109,4 @@ extern "C" __global__ void compare(View c, const Computed* expected, double tole
     atomicAdd(&findings->error_squares, error_squares);
     atomicAdd(&findings->reference_squares, reference_squares);
   }
-}
-
-extern "C" __global__ void count_strays(const uint4* memory, int64 vectors, Findings* findings) {
-  uint64 strays = 0;
-  GRID_STRIDE(index, vectors) {
-    const uint4 vector = memory[index];
-    const uint32 words[] = {vector.x, vector.y, vector.z, vector.w};
-    for (uint32 word : words) strays += __popc(__vcmpne4(word, POISON * 0x01010101u)) / 8;
-  }
-  if (strays) atomicAdd(&findings->strays, strays);
-}
-
-// Reading evicts what L2 holds and leaves no dirty lines for the next kernel to write back.
-extern "C" __global__ void flush_l2(const uint4* memory, int64 vectors, Findings* never_written) {
-  uint32 seen = 0;
-  GRID_STRIDE(index, vectors) seen |= memory[index].x;
-  if (seen == 1) never_written->strays = 1;
 }

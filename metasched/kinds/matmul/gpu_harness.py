@@ -29,6 +29,7 @@ from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import DTYPES, Matmul, Operand, OperandRole
 
+_FILES = "measure/checks.cu", "kinds/matmul/checks.cu"
 _THREADS = 256
 # Eviction hints can keep part of a rotation in L2, so it is several times as large.
 _ROTATION_IN_L2S = 4
@@ -67,7 +68,7 @@ class GpuHarness:
         self._workspace = self._workspace_bytes = 0
         self._stream = int(call(driver.cuStreamCreate, 0))
         self._kernels = CudaModule(
-            support_cubin("kinds/matmul/checks.cu", workload, workload.steps, target.arch, POISON=POISON)
+            support_cubin(_FILES, workload, workload.steps, target.arch, POISON=POISON)
         )
         self._findings = self._memory.allocate(ctypes.sizeof(_Findings))
         self._flush_bytes = _ROTATION_IN_L2S * target.cache_bytes
