@@ -1,6 +1,6 @@
 """A stand-in for the CUDA driver and cuBLAS, so that a GPU harness runs on the CPU.
 
-The support kernels stride over their work and have no barriers, so g++ builds them as they are for one thread.
+The support kernels stride over their work and have no barriers, so g++ builds them for a single thread.
 """
 
 import ctypes
@@ -28,11 +28,12 @@ _PRELUDE = """#include <cuda_fp8.h>
 constexpr struct { int x; } threadIdx{0}, blockIdx{0}, blockDim{1}, gridDim{1};
 constexpr int warpSize = 1;
 template <class T, class U> void atomicAdd(T* to, U x) { *to += x; }
-template <class T, class U> T atomicCAS(T* to, T old, U x) { T was = *to; if (was == old) *to = x; return was; }
+template <class T, class U> T atomicCAS(T* to, T old, U x) { return *to == old ? *to = x, old : *to; }
 #define __shfl_down_sync(mask, x, distance) x
 #define __shfl_xor_sync(mask, x, distance) x
 #define __popc(x) 0
-template <class... A, size_t... I> void spread(void (*kernel)(A...), void** values, std::index_sequence<I...>) {
+template <class... A, size_t... I>
+void spread(void (*kernel)(A...), void** values, std::index_sequence<I...>) {
   kernel(*(A*)values[I]...);
 }
 template <class... A> void launch(void (*kernel)(A...), void** values) {

@@ -8,7 +8,6 @@ import pytest
 
 import metasched
 from metasched import Experts, GroupedMatmul, InputError
-from metasched.hardware import resolve_target
 from metasched.kinds.grouped.routings import timed_routings
 from metasched.workload import workload_from_description
 
@@ -18,6 +17,7 @@ VARIANTS = [
     GroupedMatmul(8, 16, 32, 3, "bf16", "f32", "tn", min_m=2),
     GroupedMatmul(8, 16, 32, 3, routing=[0, 5, 1]),
     GroupedMatmul(8, 16, 32, 3, routing=[0, 5, 2]),
+    *(GroupedMatmul(8, 16, 32, 3, "fp8", scaling=each) for each in (None, "row", "block")),
     Experts(*LAYER),
     Experts(*LAYER, routing="skew:1.2"),
     Experts(*LAYER, routing="skew:0.12"),
@@ -56,8 +56,9 @@ def test_descriptions_and_symbols():
         (lambda: Experts(*LAYER, routing="zipf"), "unknown routing"),
         (lambda: Experts(range(1, 9, 2), *LAYER[1:]), "steps of 1"),
         (lambda: GroupedMatmul(8, 8, 8, 0), "groups must be at least 1"),
-        (lambda: GroupedMatmul(8, 8, 8, 2, "fp8"), "not yet float8"),
-        (lambda: GroupedMatmul(8, 8, 8, 2, scaling="row"), "no scaling=row"),
+        (lambda: GroupedMatmul(8, 8, 8, 2, "fp8", layout="nn"), "fp8 inputs need layout nt"),
+        (lambda: Experts(*LAYER, "fp8"), "not float8"),
+        (lambda: GroupedMatmul(8, 8, 8, 2, scaling="row"), "needs dtype fp8, or fp8 weights"),
         (lambda: metasched.backward(Experts(*LAYER)), "no backward pass"),
     ],
 )
@@ -94,12 +95,6 @@ def test_timed_routings_follow_the_option(routing, shares):
 
 
 def test_what_has_no_kernels_is_refused_before_a_database_is_made(tmp_path):
-    gpu = resolve_target("cuda:sm_90a", allow_absent=True)
-    for workload in (VARIANTS[0], Experts(*LAYER)):
-        with pytest.raises(InputError, match="no GPU kernels yet"):
-            metasched.tune(workload, gpu, db=tmp_path / "new.db")
-        with pytest.raises(InputError, match="no GPU kernels yet"):
-            metasched.sample(workload, gpu)
-    with pytest.raises(InputError, match="scaling=block has no kernels yet"):
-        metasched.tune(VARIANTS[-1], "cpu", db=tmp_path / "new.db")
+    with pytest.raises(InputError, match="only for scaling=block with weights=fp8:b128"):
+        metasched.tune(Experts(*LAYER, "bf16", weights="int8", scaling="row"), "cpu", db=tmp_path / "new.db")
     assert not list(tmp_path.iterdir())
