@@ -41,6 +41,9 @@ class TirMath:
         zero = self.constant(0)
         return tirx.Select(x < zero, zero, x)  # keeps a NaN, unlike max
 
+    def at_most(self, x: Any, limit: float) -> Any:
+        return tirx.Select(x > limit, self.constant(limit), x)  # keeps a NaN, unlike min
+
     def erf(self, x: Any) -> Any:
         return tirx.erf(x)
 

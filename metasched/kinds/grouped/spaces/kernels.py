@@ -31,12 +31,7 @@ Buffers = dict[str, Any]
 _SCATTER_COLUMNS = 128  # of one task: whole cache lines, so that no two threads write to one
 
 
-class _Math(TirMath):
-    def at_most(self, x: Any, limit: float) -> Any:
-        return tirx.Select(x > limit, self.constant(limit), x)  # keeps a NaN, unlike min
-
-
-_MATH = _Math(DTYPES["float32"])
+_MATH = TirMath(DTYPES["float32"])
 
 
 def function_of(workload: Routed, emit: Callable[[Buffers, Expr], None]) -> Any:
