@@ -17,7 +17,8 @@ import metasched
 from metasched import InputError, Matmul, Status
 from metasched.baselines import baselines_of
 from metasched.codegen.emit import u32
-from metasched.codegen.packed_fragments import Decoder, PackedRegisters
+from metasched.codegen.packed_decoders import Decoder
+from metasched.codegen.packed_fragments import PackedRegisters
 from metasched.hardware import host_cpu
 from metasched.kinds.matmul.spaces.quantized import cpu_decode
 from metasched.measure.runner_client import RunnerClient
@@ -116,7 +117,7 @@ FAULTS = {
     },
     "a zero point off by one": {
         "cpu": (cpu_decode, "group_scale", lambda form, word, shift: (form, word ^ u32(1), shift)),
-        "cuda": (Decoder, "zero_point", lambda self, word: (self, word ^ u32(1))),
+        "cuda": (Decoder, "zero_point", lambda self, word, lower: (self, word ^ u32(1), lower)),
     },
     "a scale from the next group": {
         "cpu": (cpu_decode, "scale_in_step", lambda *given: (*given[:-1], 1 - given[-1])),
