@@ -88,10 +88,11 @@ class _AsyncCopySpace(Space):
         return sketches
 
     def _geometries(self, workload: Matmul, target: Target) -> Iterator[Plan]:
+        least_rows, least_columns = map(min, zip(*self.warp_tiles, strict=True))
         for (rows, columns), down, across in itertools.product(self.warp_tiles, (1, 2, 4, 8), (1, 2, 4, 8)):
             # A tile may exceed the matrix only if it is the smallest there is.
-            too_tall = down * rows >= 2 * max(workload.m, self.warp_tiles[0][0])
-            too_wide = across * columns >= 2 * max(workload.n, self.warp_tiles[0][1])
+            too_tall = down * rows >= 2 * max(workload.m, least_rows)
+            too_wide = across * columns >= 2 * max(workload.n, least_columns)
             if down * across > 16 or too_tall or too_wide:
                 continue
             for resident in sorted({1, 2, 3, max(1, 16 // (down * across))}):
@@ -172,7 +173,7 @@ class AsyncMma(_AsyncCopySpace):
 class AsyncFma(_AsyncCopySpace):
     name = "fma"
     tensor_cores = False
-    warp_tiles = ((32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
+    warp_tiles = ((16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
     sketch_count = 24
     defaults: ClassVar[Decisions] = {"transpose_on_load": 0, "block_copy": 0, "global_split": 1}
 
@@ -189,7 +190,11 @@ class AsyncFma(_AsyncCopySpace):
         def loads(down: int) -> float:
             return plan.warp_rows / down + plan.warp_columns * down / WARP
 
-        lanes = favour_fastest(((down, loads(down)) for down in (4, 8)), keep=2, sharpness=6)
+        # A lane reads vectors of four rows and of four columns.
+        downs = [
+            down for down in (4, 8) if min(plan.warp_rows // down, plan.warp_columns * down // WARP) >= 4
+        ]
+        lanes = favour_fastest(((down, loads(down)) for down in downs), keep=2, sharpness=6)
         workload = plan.workload
         along_k = any(map(workload.k_contiguous, "ab"))
         # The copy is repaid only where every element is used many times.
