@@ -95,7 +95,7 @@ def test_tracers_and_transforms(kernel, target):
         return kernel(x, x.clone())
 
     for attempt in (
-        lambda: torch.jit.trace(square, x),
+        *([lambda: torch.jit.trace(square, x)] if hasattr(torch.jit, "trace") else []),
         lambda: make_fx(square)(x),
         lambda: torch.func.vmap(square)(x[None]),
         lambda: torch.func.jvp(square, (x,), (x,)),

@@ -55,6 +55,12 @@ def test_a_real_profiler_trace(tmp_path, caplog):
         Matmul(16, 48, 32, dtype="fp8", out_dtype="f16", layout="nt"): 1,
     }
     assert "left out: aten::convolution (1 calls)" in caplog.text
+    retyped = json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))
+    for event in (each for each in retyped["traceEvents"] if each.get("name") == "aten::addmm"):
+        event["name"] += " "
+        event["args"]["Input Dims"] = [list(map(str, sizes)) for sizes in event["args"]["Input Dims"]]
+    (tmp_path / "retyped.json").write_text(json.dumps(retyped))
+    assert read_shapes(tmp_path / "retyped.json") == read_shapes(tmp_path / "trace.json.gz")
     with pytest.raises(InputError, match="record_shapes=True"):
         read_shapes(tmp_path / "bare.json")
 

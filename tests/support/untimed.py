@@ -7,6 +7,7 @@ import pytest
 import metasched
 from metasched import Database, Status
 from metasched.baselines import library_version
+from metasched.dispatch import selection
 from metasched.kinds.matmul.baselines import default_calls
 from metasched.records import Measurement, Race, RaceEntry
 from metasched.runtime.cpu import CpuExecutable
@@ -45,6 +46,7 @@ def counted_launches(gpu):
         return counted
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(selection, "_kernels", {})  # those that other tests loaded would not be counted
         patch.setattr(CpuExecutable, "native_call", counting(CpuExecutable.native_call))
         if gpu:
             from metasched.runtime.cuda import CudaExecutable
