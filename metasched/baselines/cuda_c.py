@@ -76,12 +76,18 @@ class _CMath:
         return _Code(f"widen<T>(narrow<{dtype.name}>({x}))")
 
 
+def statements_of(steps: Sequence[Step], elements: Mapping[str, str]) -> str:
+    """C that applies the steps to `x`. `elements` are the expressions of their operands."""
+    given = {name: _Code(text) for name, text in elements.items()}
+    return " ".join(f"x = {step(_CMath(), _Code('x'), given)};" for step in steps)
+
+
 def support_cubin(
-    files: str | Sequence[str], workload: Matmul, steps: Sequence[Step], arch: str, **constants: int
+    files: str | Sequence[str], workload: Matmul, steps: Sequence[Step], arch: str, **constants: int | str
 ) -> bytes:
     """Compiles `files`, which are paths in the package, for the workload's types and these steps."""
     operands = [workload.operands[step.operand] for step in steps if step.operand]
-    elements = {operand.name: _Code(f"operand[{index}]") for index, operand in enumerate(operands)}
+    elements = {operand.name: f"operand[{index}]" for index, operand in enumerate(operands)}
     types = {
         "Input": workload.in_type,
         "Weight": workload.accumulator if workload.weights else workload.in_type,  # decoded, if packed
@@ -89,14 +95,13 @@ def support_cubin(
         "Accumulator": workload.accumulator,
         "Computed": workload.epilogue_type,
     }
-    statements = (f"x = {step(_CMath(), _Code('x'), elements)};" for step in steps)
     each_operand = (f"DO({index}, {operand.dtype.name})" for index, operand in enumerate(operands))
     macros = {
         **{name: dtype.name for name, dtype in types.items()},
         **constants,
         "OPERAND_COUNT": len(operands),
         "EACH_OPERAND(DO)": " ".join(each_operand),
-        "EPILOGUE": " ".join(statements),
+        "EPILOGUE": statements_of(steps, elements),
     }
     return compiled([files] if isinstance(files, str) else files, macros, arch)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from metasched.baselines.numpy_matmul import array_at, finish_sums
+from metasched.baselines.numpy_matmul import array_at, finish_sums, normalised
 from metasched.quantization import PackedWeight
 from metasched.runtime.artifact import ROWS
 from metasched.runtime.executable import Executable
@@ -36,10 +36,12 @@ class NumpyOnDecoded:
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
         workload = self._workload.with_extents({ROWS: addresses.get(ROWS, 0)})
         arrays = {name: array_at(addresses[name], operand) for name, operand in workload.operands.items()}
-        weights = _decoded(workload.operands["b"].packed, arrays["b"].tobytes(), "float32").T
+        packing = workload.operands["b"].packed
+        weights = [_decoded(packing, arrays[name].tobytes(), "float32").T for name in workload.weight_names]
 
         def run() -> None:
-            sums = arrays["a"].astype(np.float32) @ weights
+            a = normalised(workload, arrays["a"].astype(np.float32), arrays)
+            sums = [a @ b for b in weights]
             with np.errstate(over="ignore"):
                 results = finish_sums(workload, sums, arrays, workload.epilogue_type.numpy)
                 np.copyto(arrays["c"], results, casting="unsafe")

@@ -2,13 +2,14 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from metasched.workload import DType, Matmul, Operand
+from metasched.workload.epilogue import gate_steps
 from metasched.workload.quantized import SCALE_BLOCK
 
 # erfc(x) = t * p(t) * exp(-x * x) with t = 1 / (1 + 0.3275911 x), within 1.5e-7
@@ -43,23 +44,32 @@ def array_at(address: int, operand: Operand) -> Any:
 
 
 def inputs_of(workload: Matmul, arrays: Mapping[str, Any]) -> list[Any]:
-    """A as [M,K] and B as [K,N], however they are stored. With block scales they are scaled copies."""
+    """A as [M,K], then B and any `up` as [K,N], however they are stored. Block scales make scaled copies."""
+    names = ("a", *workload.weight_names)
     if workload.scaling == "block":
-        by_row = arrays["scale_a"], arrays["scale_b"].repeat(SCALE_BLOCK, axis=-2)[..., : workload.n, :]
-        a, b = (
+        of_weights = (arrays[f"scale_{name}"].repeat(SCALE_BLOCK, axis=-2) for name in names[1:])
+        by_row = arrays["scale_a"], *(each[..., : workload.n, :] for each in of_weights)
+        a, *weights = (
             arrays[name].astype(np.float32) * scales.repeat(SCALE_BLOCK, axis=-1)[..., : workload.k]
-            for name, scales in zip("ab", by_row, strict=True)
+            for name, scales in zip(names, by_row, strict=True)
         )
-        return [a, b.swapaxes(-1, -2)]
-    return [arrays[name].swapaxes(-1, -2) if workload.transposed(name) else arrays[name] for name in "ab"]
+        return [a, *(b.swapaxes(-1, -2) for b in weights)]
+    return [arrays[name].swapaxes(-1, -2) if workload.transposed(name) else arrays[name] for name in names]
 
 
-def finish_sums(workload: Matmul, sums: Any, arrays: Mapping[str, Any], dtype: Any) -> Any:
-    """The epilogue, computed in `dtype`."""
+def normalised(workload: Matmul, a: Any, arrays: Mapping[str, Any]) -> Any:
+    """A after the workload's norm, if it has one."""
+    if not workload.norm:
+        return a
+    return a / np.sqrt(np.square(a).mean(-1, keepdims=True) + workload.norm) * arrays["norm"].astype(a.dtype)
+
+
+def finish_sums(workload: Matmul, sums: Sequence[Any], arrays: Mapping[str, Any], dtype: Any) -> Any:
+    """The gate and the epilogue, computed in `dtype`, from the product with each weight."""
     elements = {each.name: arrays[each.name].astype(dtype, copy=False) for each in workload.epilogue_operands}
-    values = sums.astype(dtype, copy=False)
+    values, elements["up"] = (sums[place].astype(dtype, copy=False) for place in (0, -1))
     with np.errstate(over="ignore"):
-        for step in workload.steps:
+        for step in (*(gate_steps(workload.gate) if workload.gate else ()), *workload.steps):
             if values.dtype.kind == "u":  # NumPy refuses negative constants here, and kernels wrap them
                 step = replace(step, arguments=tuple(argument % 2**32 for argument in step.arguments))
             values = step(NumpyMath(), values, elements)
@@ -78,12 +88,14 @@ class NumpyMatmul:
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], object]:
         workload = self._workload
         arrays = {name: array_at(addresses[name], operand) for name, operand in workload.operands.items()}
-        (a, b), c, wide = inputs_of(workload, arrays), arrays["c"], workload.accumulator.numpy
-        if not workload.steps and workload.in_type.numpy == wide == c.dtype:
+        (a, b, *_), c, wide = inputs_of(workload, arrays), arrays["c"], workload.accumulator.numpy
+        if not workload.steps and not workload.fusions and workload.in_type.numpy == wide == c.dtype:
             return lambda: np.matmul(a, b, out=c)
 
         def run() -> None:
-            sums = np.matmul(*(each.astype(wide, copy=False) for each in inputs_of(workload, arrays)))
+            a, *weights = (each.astype(wide, copy=False) for each in inputs_of(workload, arrays))
+            a = normalised(workload, a, arrays)
+            sums = [a @ b for b in weights]
             with np.errstate(over="ignore"):
                 np.copyto(
                     c, finish_sums(workload, sums, arrays, workload.epilogue_type.numpy), casting="unsafe"

@@ -29,6 +29,15 @@ def tensor_at(address: int, operand: Operand) -> Any:
     return flat.as_strided(operand.shape, operand.steps)
 
 
+def _unfused(workload: Matmul, tensors: Mapping[str, Any]) -> None:
+    a, c = tensors["a"], tensors["c"]
+    if workload.norm:
+        a = torch.nn.functional.rms_norm(a, (workload.k,), tensors["norm"], workload.norm)
+    torch.mm(a, tensors["b"].T, out=c)
+    if workload.gate:
+        _STEPS[workload.gate](c).mul_(a @ tensors["up"].T)
+
+
 class TorchMatmul:
     name = "PyTorch"
     workspace_bytes = 0
@@ -41,7 +50,9 @@ class TorchMatmul:
         tensors = {name: tensor_at(addresses[name], each) for name, each in workload.operands.items()}
         a, b = (tensors[name].mT if workload.transposed(name) else tensors[name] for name in "ab")
         c, batched = tensors["c"], workload.batch > 1
-        if steps and steps[0].op.name == "bias":  # as F.linear does
+        if workload.fusions:
+            calls = [partial(_unfused, workload, tensors)]
+        elif steps and steps[0].op.name == "bias":  # as F.linear does
             calls = [
                 partial(torch.baddbmm if batched else torch.addmm, tensors[steps.pop(0).op.name], a, b, out=c)
             ]

@@ -38,6 +38,13 @@ Accumulate = Annotated[bool, _option("Add the result to C.", _WORKLOAD, "--accum
 Invariant = Annotated[
     bool, _option("A row's bits depend neither on M nor on the other rows.", _WORKLOAD, "--invariant")
 ]
+Gate = Annotated[
+    str | None, _option("silu, gelu, gelu_tanh or relu: the product is gate(A @ B) * (A @ up).", _WORKLOAD)
+]
+Norm = Annotated[float | None, _option("The epsilon of an RMSNorm of A's rows, such as 1e-5.", _WORKLOAD)]
+Constant = Annotated[
+    bool, _option("No running kernel writes the weights, so they may be read early.", _WORKLOAD, "--constant")
+]
 Backward = Annotated[bool, _option("Also tune dA += dC @ B.T and dB += A.T @ dC.", _WORKLOAD, "--backward")]
 SeqLen = Annotated[int | None, _option("Use only this much of the full-size buffers.", _MEMORY)]
 SeqDims = Annotated[

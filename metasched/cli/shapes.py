@@ -31,6 +31,9 @@ def shapes(
     scaling: opt.Scaling = None,
     routing: opt.Routing = None,
     invariant: opt.Invariant = False,
+    gate: opt.Gate = None,
+    norm: opt.Norm = None,
+    constant: opt.Constant = False,
     json: opt.Json = False,
 ) -> None:
     """Show the workloads of a file or a model, with duplicates merged. Options fill in what it omits."""

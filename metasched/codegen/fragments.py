@@ -1,11 +1,11 @@
 """A warp's sums in the layout that `mma` and `wgmma` share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from metasched.codegen.emit import Expr, assign, cast, registers, unrolled
-from metasched.codegen.output import Output
+from metasched.codegen.output import Epilogue, Output
 from metasched.codegen.tile_scheduler import Tile
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
@@ -22,6 +22,7 @@ class Fragments:
     blocks: int
     groups: int
     block_step: int  # rows from one block to the next
+    paired: bool = False  # the blocks alternate between a gate's sums and those of its `up`
 
     @classmethod
     def allocate(cls, name: str, dtype: str, blocks: int, columns: int, block_step: int) -> Self:
@@ -32,6 +33,23 @@ class Fragments:
     @property
     def count(self) -> int:
         return self.blocks * self.groups * 4
+
+    @property
+    def row_blocks(self) -> int:
+        return self.blocks // (1 + self.paired)
+
+    def in_pairs(self, side_by_side: bool) -> Self:
+        """The same registers as a gate's. If `side_by_side`, a block's second half of columns is its `up`."""
+        if side_by_side:
+            return replace(self, blocks=2 * self.blocks, groups=self.groups // 2, paired=True)
+        return replace(self, paired=True)
+
+    def joined(self, runs: list[list[Expr]], epilogue: Epilogue) -> list[list[Expr]]:
+        """From two runs for each block to one for each of `rows`, by applying any gate."""
+        if not self.paired:
+            return runs
+        gates = (place for place in range(len(runs)) if place % 4 < 2)
+        return [list(map(epilogue.gated, runs[place], runs[place + 2])) for place in gates]
 
     def places(self, block: Expr, group: Expr) -> list[Expr]:
         """A fragment's registers, to be written."""
@@ -47,7 +65,7 @@ class Fragments:
 
     def rows(self, tile: Tile, lane: Expr) -> list[Expr]:
         first = tile.row + lane // 4
-        return [first + block * self.block_step + half for block in range(self.blocks) for half in (0, 8)]
+        return [first + block * self.block_step + half for block in range(self.row_blocks) for half in (0, 8)]
 
     @staticmethod
     def column(tile: Tile, lane: Expr, group: Expr) -> Expr:
@@ -70,15 +88,16 @@ class Fragments:
         `held` gives the runs of operands that are in registers already, for a group of columns.
         """
         epilogue, lane = output.epilogue, output.thread.lane
-        if not epilogue.steps:
+        if not epilogue.steps and not self.paired:
             return self
         columns = self.groups * FRAGMENT_COLUMNS
-        done = self.allocate("finished", epilogue.dtype.name, self.blocks, columns, self.block_step)
+        done = self.allocate("finished", epilogue.dtype.name, self.row_blocks, columns, self.block_step)
         with unrolled("group", self.groups) as group:
             column = self.column(tile, lane, group)
             at_hand = {name: runs(group) for name, runs in (held or {}).items()}
-            results = output.finish(tile, self.rows(tile, lane), column, self.runs(group), at_hand)
-            for block in range(self.blocks):
+            runs = self.joined(self.runs(group), epilogue)
+            results = output.finish(tile, self.rows(tile, lane), column, runs, at_hand)
+            for block in range(self.row_blocks):
                 values = results[2 * block] + results[2 * block + 1]
                 for place, value in zip(done.places(block, group), values, strict=True):
                     assign(place, value)

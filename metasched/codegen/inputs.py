@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from metasched.codegen.emit import (
     variable,
     when,
 )
+from metasched.codegen.norm import RmsNorm
 from metasched.codegen.values import VECTOR_BYTES, global_address, join_bits, load_words, store_words, wide
 from metasched.integers import ceil_div, round_up
 from metasched.runtime.artifact import ROWS, WORKSPACE
@@ -66,39 +67,49 @@ class Inputs:
     b: Input
     copies: tuple[tuple[Input, Input], ...]  # (from, to)
     workspace_bytes: int
+    norm: RmsNorm | None = None  # it writes `a`, at the start of the workspace
 
     @classmethod
-    def plan(cls, a: Input, b: Input, k_major: bool | None = None, whole_vectors: bool = False) -> "Inputs":
+    def plan(
+        cls,
+        a: Input,
+        b: Input,
+        k_major: bool | None = None,
+        whole_vectors: bool = False,
+        norm: tuple[Operand, float] | None = None,
+    ) -> "Inputs":
         """`k_major` says which way rows must run, if the kernel cannot take both.
 
         With `whole_vectors`, the 16 bytes that hold a row's end lie inside the buffer.
+        `norm` is the weights and the epsilon of an RMSNorm of A.
         """
-        chosen, copies, used = [], [], 0
+        chosen, copies, used, prologue = [], [], 0, None
+        if norm:
+            result = _in_workspace(a.stored, a.stored.rows, a.stored.columns)
+            prologue = RmsNorm(a.stored, norm[0], result, norm[1], a.run_time_rows)
+            a, used = replace(a, stored=result), round_up(result.stride * a.size, 256)
         for source in (a, b):
             stored = source.stored
             turn = k_major not in (None, source.k_major)
             cut_short = whole_vectors and stored.columns * source.size % VECTOR_BYTES
             if turn or cut_short or not stored.rows_aligned(VECTOR_BYTES):
                 rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)
-                boundary = _LINE_BYTES if columns * source.size > _LINE_BYTES else VECTOR_BYTES
-                pitch = round_up(columns, boundary // source.size)
-                padded = Operand(
-                    WORKSPACE, stored.dtype, source.stored.batch, rows, columns, pitch, rows * pitch, 3
-                )
+                padded = _in_workspace(stored, rows, columns)
                 copies.append((source, Input(padded, source.k_major != turn, used)))
                 used += round_up(padded.batch * padded.stride * source.size, 256)
                 source = copies[-1][1]
             chosen.append(source)
-        return cls(chosen[0], chosen[1], tuple(copies), used)
+        return cls(chosen[0], chosen[1], tuple(copies), used, prologue)
 
     @property
     def can_copy_in_blocks(self) -> bool:
         return any(_transposes_in_blocks(*pair) for pair in self.copies)
 
     def copy_kernels(self, name: str, pdl: int, in_blocks: bool = False) -> dict[str, Any]:
-        """The kernel that must run first, if any. `in_blocks` makes it transpose in registers."""
+        """The kernels that must run first, if any. `in_blocks` makes the copy transpose in registers."""
+        first = {f"{name}_norm": self.norm.kernel(pdl)} if self.norm else {}
         if not self.copies:
-            return {}
+            return first
         ways = [
             (_transpose_block, _block_threads(copy))
             if in_blocks and _transposes_in_blocks(source, copy)
@@ -115,10 +126,16 @@ class Inputs:
             ]
             either(thread.block < blocks[0], *jobs) if len(jobs) == 2 else jobs[0]()
 
-        buffers = [*(source.stored.name for source, _ in self.copies), WORKSPACE]
+        buffers = list(dict.fromkeys([*(source.stored.name for source, _ in self.copies), WORKSPACE]))
         buffers += [ROWS] * self.copies[0][0].run_time_rows
         grid = Grid(sum(blocks), _COPY_THREADS, blocks_per_sm=4, dependent=bool(pdl))
-        return {f"{name}_repack": build_kernel(grid, buffers, [], body)}
+        return first | {f"{name}_repack": build_kernel(grid, buffers, [], body)}
+
+
+def _in_workspace(like: Operand, rows: int, columns: int) -> Operand:
+    boundary = _LINE_BYTES if columns * like.dtype.size > _LINE_BYTES else VECTOR_BYTES
+    pitch = round_up(columns, boundary // like.dtype.size)
+    return Operand(WORKSPACE, like.dtype, like.batch, rows, columns, pitch, rows * pitch, 3)
 
 
 def _row_vectors(copy: Input) -> int:

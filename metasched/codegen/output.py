@@ -9,7 +9,7 @@ from tvm import tirx
 from metasched.codegen.emit import Expr, Thread, all_of, ptx, strided, when
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.tile_scheduler import Tile
-from metasched.codegen.tir_math import apply_epilogue
+from metasched.codegen.tir_math import apply_epilogue, apply_gate
 from metasched.codegen.values import (
     VECTOR_BYTES,
     GpuMath,
@@ -36,6 +36,11 @@ class Epilogue:
     dtype: DType  # in which they are computed
     c: Operand  # where the results go
     relu_on_store: bool = False  # a last step that `steps` leaves out
+    gate: str | None = None  # the activation with which pairs of sums are joined before the steps
+
+    def gated(self, gate: Expr, up: Expr) -> Expr:
+        assert self.gate
+        return apply_gate(self.gate, GpuMath(self.dtype), gate, up)
 
     def lean(self) -> Self:
         """The same in fewer instructions: gelu takes a formula of its own, and a final relu costs none."""

@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from metasched.workload import DType, Step
+from metasched.workload.epilogue import gate_steps
 
 
 def storage_type(dtype: DType) -> str:
@@ -125,3 +126,13 @@ def apply_epilogue(steps: Sequence[Step], functions: TirMath, total: Any, elemen
     for step in steps:
         value = functions.named(step(_TypedMath(functions), typed(value), operands).expression)
     return value.astype(functions.dtype)
+
+
+def apply_gate(activation: str, functions: TirMath, gate: Any, up: Any) -> Any:
+    return apply_epilogue(gate_steps(activation), functions, gate, {"up": up})
+
+
+def inverse_rms(squares: Any, count: int, epsilon: float) -> Any:
+    """The factor of an RMSNorm, from the sum of a row's squares."""
+    one, share, small = (tirx.const(each, str(squares.ty.dtype)) for each in (1, 1 / count, epsilon))
+    return one / tirx.sqrt(squares * share + small)

@@ -14,7 +14,7 @@ from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
 _FOREIGN_FLAGS = ("bias", "trans_a", "trans_b", "scaleab", "bpreshuffle")  # no fields of a `Matmul`
-_FLAGS = ("accumulate", "invariant", *_FOREIGN_FLAGS)
+_FLAGS = ("accumulate", "invariant", "constant", *_FOREIGN_FLAGS)
 COLUMNS = (
     *_NUMBERS,
     *_FLAGS,
@@ -27,6 +27,8 @@ COLUMNS = (
     "group",
     "weights",
     "scaling",
+    "gate",
+    "norm",
 )
 # Only in the rows of those kinds: beside m, n and k, a column such as `tokens` is a remark.
 _ROUTED_NUMBERS = ("groups", "tokens", "min_tokens", "hidden", "inner", "experts", "top_k")

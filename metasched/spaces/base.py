@@ -83,12 +83,14 @@ class Space(ABC):
     name: ClassVar[str]
     takes: ClassVar[type[Workload]] = Matmul  # the kind of workload that its methods are given
     quantized: ClassVar[bool] = False  # it takes quantised workloads, and no others
+    fuses: ClassVar[tuple[str, ...]] = ()  # which of "norm" and "gate" its kernels can compute
     # For a decision added after a release: the value that gives the kernel of older records.
     defaults: ClassVar[Decisions] = {}
 
     def suits(self, workload: Workload) -> bool:
         """Whether the workload is of the kind that it takes."""
-        return isinstance(workload, self.takes) and workload.quantized == self.quantized
+        same_kind = isinstance(workload, self.takes) and workload.quantized == self.quantized
+        return same_kind and all(each in self.fuses for each in workload.fusions)
 
     @abstractmethod
     def share(self, workload: Matmul, target: Target) -> float:

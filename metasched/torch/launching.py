@@ -92,7 +92,7 @@ def in_a_row(tensors: Sequence[Any]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _tensor_at(address: int, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+def tensor_at(address: int, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     """It owns no memory, so it is right only while the caller holds what lies there."""
     with torch.inference_mode(False):
         storage = storage_at(address, device, math.prod(shape) * dtype.itemsize)
@@ -150,7 +150,7 @@ def run_kernel(
     elif len(weights) > 1 and route.workload and all(addresses):
         n, k = route.workload.n, route.workload.k
         wide = (
-            _tensor_at(at, shape, dtype, a.device)
+            tensor_at(at, shape, dtype, a.device)
             for at, shape in zip(addresses[1:], ((n, k), (n,)), strict=False)
         )
         c = torch.nn.functional.linear(a, *wide)

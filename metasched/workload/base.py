@@ -65,6 +65,11 @@ class Workload(ABC):
         return False
 
     @property
+    def fusions(self) -> tuple[str, ...]:
+        """Which of `norm` and `gate` it has. Only the spaces that name them can compute it."""
+        return ()
+
+    @property
     def repeatable(self) -> bool:
         """Whether a second call on the same operands leaves the same result."""
         return all(operand.role is not OperandRole.IN_PLACE for operand in self.operands.values())

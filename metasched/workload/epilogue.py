@@ -82,6 +82,11 @@ TENSOR_SCALES = (Step(_TENSOR_SCALE, operand="scale_a"), Step(_TENSOR_SCALE, ope
 ACCUMULATE = Step(OPS["add"], operand="c")
 
 
+def gate_steps(activation: str) -> tuple[Step, Step]:
+    """They take the gate's sum to the gated product. Their operand `up` is the other sum."""
+    return Step(OPS[activation]), Step(OPS["mul"], operand="up")
+
+
 def parse_steps(epilogue: str | Iterable[str] | None) -> tuple[Step, ...]:
     """Steps from `"bias+gelu"` or `("bias", "gelu")`. A second `add` takes its tensor as `add2`."""
     many = isinstance(epilogue, Iterable) and not isinstance(epilogue, str)

@@ -23,6 +23,10 @@ def matmul_gradients(workload: Any) -> tuple[Any, Any]:
         raise InputError(f"gradients need one floating-point dtype for A, B and C, and {workload} has none")
     if workload.quantized:
         raise InputError(f"{workload} is quantised, and has no backward pass")
+    if workload.fusions:
+        raise InputError(
+            f"the backward pass of {workload} is no plain product; leave out the gate and the norm"
+        )
     if workload.min_m:
         raise InputError("a range of M has no backward pass, because dB sums over M; give one M")
     if any(workload.operands[name].overlaps_itself for name in "ab"):

@@ -12,6 +12,7 @@ from metasched.integers import whole_number
 from metasched.workload.base import Workload
 from metasched.workload.dtypes import DTYPES, PRECISIONS, DType, dtype_of
 from metasched.workload.epilogue import ACCUMULATE, TENSOR_SCALES, Step, parse_steps
+from metasched.workload.fusions import checked_fusions, fusion_operands
 from metasched.workload.gradients import matmul_gradients
 from metasched.workload.operand import ROWS, Operand, OperandRole
 from metasched.workload.quantized import checked_quantization, quantized_operands
@@ -32,6 +33,9 @@ class Matmul(Workload):
     With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
     `weights` names the format of a packed B, and `scaling` says what shares a scale in an fp8 product.
     With `invariant`, a row's bits depend neither on M nor on the other rows, whichever kernel wins.
+    `gate` names an activation: the product becomes `gate(A @ B) * (A @ up)`, where `up` is stored as B is.
+    `norm` is the epsilon of an RMSNorm of A's rows, whose weights are the operand `norm`.
+    `constant` promises that no running kernel writes the weights, so they may be read before it ends.
     Arguments are normalised, so that equal computations compare equal.
     """
 
@@ -58,6 +62,9 @@ class Matmul(Workload):
     weights: str | None = None
     scaling: str | None = "tensor"
     invariant: bool = False
+    gate: str | None = None
+    norm: float | None = None
+    constant: bool = False
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "batch"):
@@ -65,7 +72,7 @@ class Matmul(Workload):
         if str(self.layout).strip().lower() not in LAYOUTS:
             raise InputError(f"unknown layout {self.layout!r}; use one of {', '.join(LAYOUTS)}")
         self._set("layout", self.layout.strip().lower())
-        for name in ("accumulate", "invariant"):
+        for name in ("accumulate", "invariant", "constant"):
             if getattr(self, name) not in (False, True):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
             self._set(name, bool(getattr(self, name)))
@@ -73,6 +80,8 @@ class Matmul(Workload):
         self._normalise_types()
         for name, value in zip(("weights", "scaling"), checked_quantization(self), strict=True):
             self._set(name, value)
+        for name, fused in zip(("gate", "norm"), checked_fusions(self), strict=True):
+            self._set(name, fused)
         for name in "abc":
             self._normalise_strides(name)
         self._check_memory_layout()
@@ -181,11 +190,11 @@ class Matmul(Workload):
         return (columns, rows) if self.transposed(name) else (rows, columns)
 
     def transposed(self, name: str) -> bool:
-        return name != "c" and self.layout["ab".index(name)] == "t"
+        return name != "c" and self.layout[name != "a"] == "t"
 
     def k_contiguous(self, name: str) -> bool:
         """Whether the stored rows of input `name` run along K."""
-        return self.transposed(name) == (name == "b")
+        return self.transposed(name) == (name != "a")
 
     @property
     def in_type(self) -> DType:
@@ -220,7 +229,7 @@ class Matmul(Workload):
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        """`a`, `b`, `c`, then the tensors of the epilogue: the order of a kernel's arguments."""
+        """`a`, `b`, `c`, then those of the fusions and of the epilogue: the order of a kernel's arguments."""
         rank, run_time_rows = 3 if self.batch > 1 else 2, ROWS if self.min_m else None
         result = OperandRole.IN_PLACE if self.accumulate else OperandRole.OUTPUT
         details: dict[str, dict[str, Any]] = {
@@ -239,6 +248,7 @@ class Matmul(Workload):
                 name, dtype, self.batch, rows, columns, pitch, stride, rank, **details[name]
             )
         found |= quantized_operands(self)
+        found |= fusion_operands(self, found)
         forms: dict[str, dict[str, Any]] = {
             "scalar": {"dtype": DTYPES["float32"], "shape": (), "role": OperandRole.SCALE},
             "row": {"dtype": self.out_type, "shape": (self.n,)},
@@ -254,6 +264,15 @@ class Matmul(Workload):
     @property
     def quantized(self) -> bool:
         return bool(self._quantization())
+
+    @property
+    def fusions(self) -> tuple[str, ...]:
+        return tuple(name for name in ("norm", "gate") if getattr(self, name))
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        """The operands by which A is multiplied."""
+        return ("b", "up") if self.gate else ("b",)
 
     def _quantization(self) -> dict[str, str]:
         given = {"weights": self.weights, "scaling": self.scaling}
@@ -271,7 +290,7 @@ class Matmul(Workload):
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * self.batch * self.m * self.n * self.k * len(self.weight_names)
 
     @property
     def bytes_moved(self) -> int:
@@ -280,7 +299,7 @@ class Matmul(Workload):
 
     @property
     def rough_bytes(self) -> int:
-        inputs = (self.m + self.n) * self.k * self.in_type.size
+        inputs = (self.m + self.n * len(self.weight_names)) * self.k * self.in_type.size
         return self.batch * (inputs + self.m * self.n * self.out_type.size)
 
     @property
@@ -291,13 +310,15 @@ class Matmul(Workload):
             words += ["to", self.out_type.short]
         words += [name[0] + value.replace(":", "") for name, value in self._quantization().items()]
         words += [f"b{self.batch}"] * (self.batch > 1) + [self.shape_text.replace("..", "to")]
+        words += ["norm"] * bool(self.norm) + [f"{self.gate}_gate"] * bool(self.gate)
         words += [step.op.name for step in parse_steps(self.epilogue)] + ["acc"] * self.accumulate
-        return "_".join(words + ["invariant"] * self.invariant + ["strided"] * bool(self._given_strides()))
+        words += ["invariant"] * self.invariant + ["constant"] * self.constant
+        return "_".join(words + ["strided"] * bool(self._given_strides()))
 
     @property
     def symbol(self) -> str:
-        """The name leaves out the values of strides and of the epilogue's arguments, so a hash stands in."""
-        if self._given_strides() or any(step.arguments for step in self.steps):
+        """The name leaves out strides, epsilon and the epilogue's arguments, so a hash stands in."""
+        if self._given_strides() or self.norm or any(step.arguments for step in self.steps):
             return f"{self.name}_{digest(self.describe(defaults=False))[:12]}"
         return self.name
 
@@ -306,11 +327,11 @@ class Matmul(Workload):
         if self.min_m:
             return 3 * self.at(self.m).bytes_to_check(on_gpu)  # it is checked at three values of M
         stored = 2 * sum(operand.span_bytes for operand in self.operands.values())
-        outputs = self.batch * self.m * self.n
+        outputs, weights = self.batch * self.m * self.n, self.n * self.k * len(self.weight_names)
         if on_gpu:
-            stored += 8 * self.n * self.k * bool(self.weights)  # decoded for the reference and the baseline
+            stored += 8 * weights * bool(self.weights)  # decoded for the reference and the baseline
             return stored - self.operands["c"].span_bytes + 2 * outputs * self.epilogue_type.size
-        inputs = self.batch * self.k * (self.m + self.n)
+        inputs = self.batch * (self.m * self.k + weights)
         return stored + outputs * (4 * self.out_type.size + 32) + 16 * inputs
 
     def distance(self, other: Workload) -> float:
@@ -321,7 +342,7 @@ class Matmul(Workload):
             abs(math.log2(getattr(self, name) / getattr(other, name))) for name in ("m", "n", "k", "batch")
         )
         unlike = 8 * (self.product_type.size != other.product_type.size) + (self.layout != other.layout)
-        unlike += 8 * (self._quantization() != other._quantization())
+        unlike += 8 * (self._quantization() != other._quantization()) + (bool(self.gate) != bool(other.gate))
         return float(sizes + unlike + 0.5 * (self.epilogue != other.epilogue) + 0.1 * (self != other))
 
     def _given_strides(self) -> dict[str, int]:
@@ -333,7 +354,8 @@ class Matmul(Workload):
         if self.out_dtype != self.in_type.default_out_name:
             words[1] += f"->{self.out_type.short}"
         words += [f"batch={self.batch}"] * (self.batch > 1) + ["+".join(self.epilogue)]
-        words += ["accumulate"] * self.accumulate + ["invariant"] * self.invariant
+        words += [f"{name}={getattr(self, name)}" for name in self.fusions]
+        words += [name for name in ("accumulate", "invariant", "constant") if getattr(self, name)]
         words += [f"{name}={value}" for name, value in (self._quantization() | self._given_strides()).items()]
         return " ".join(filter(None, words))
 

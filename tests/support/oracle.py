@@ -41,7 +41,11 @@ def expected_result(workload, arrays):
         values[n].swapaxes(-1, -2) if t == "t" else values[n]
         for n, t in zip("ab", workload.layout, strict=True)
     )
+    if workload.norm:
+        a = a * values["norm"] * ((a**2).sum(1)[:, None] / workload.k + workload.norm) ** -0.5
     x = a @ b * values.get("scale_a", 1) * values.get("scale_b", 1)
+    if workload.gate:
+        x = ACTIVATIONS[workload.gate](x) * (a @ values["up"].T)
     seen = []
     for text in workload.epilogue:
         name, *arguments = filter(None, re.split(r"[(,)]", text))
@@ -70,6 +74,8 @@ def assert_close(workload, result, expected):
         inner = 2.0**-8
     if any(step.startswith("cast") for step in workload.epilogue):
         inner = 2.0**-6
+    if workload.norm:  # a kernel may round the normalised A
+        inner = max(inner, 4 * workload.in_type.epsilon)
     scale = max(np.abs(expected).max(), math.sqrt(workload.k))
     np.testing.assert_allclose(
         result.astype(np.float64), expected, rtol=2 * out.epsilon, atol=inner * scale + 1e-7 * (out.size == 2)

@@ -62,10 +62,12 @@ def assert_computes_quantized(kernel, seed=0):
         n, k, arrays = workload.n, workload.k, make_operands(workload, seed)
         values = dict(arrays)
         if workload.weights:
-            arrays["b"], values["b"] = draw_weight(workload.weights, n, k, seed)
+            for place, name in enumerate(workload.weight_names):
+                arrays[name], values[name] = draw_weight(workload.weights, n, k, seed + place)
         elif workload.scaling == "block":
             values["a"] = arrays["a"].astype(float) * blocks_spread(values.pop("scale_a"), m, k, height=1)
-            values["b"] = arrays["b"].astype(float) * blocks_spread(values.pop("scale_b"), n, k)
+            for name in workload.weight_names:
+                values[name] = arrays[name].astype(float) * blocks_spread(values.pop(f"scale_{name}"), n, k)
         else:
             arrays["scale_a"] = arrays["scale_a"][:, 0]
         expected, out = expected_result(workload, values), arrays.pop("c")

@@ -96,12 +96,15 @@ def test_every_field_is_in_the_key():
         "stride_a": 0,
         "stride_b": 0,
         "stride_c": 99,
+        "constant": True,
     }
     base = {"m": 8, "n": 8, "k": 8, "batch": 2}
-    unbatched = {"min_m", "weights", "scaling", "invariant"}
+    unbatched = {"min_m", "weights", "scaling", "invariant", "gate", "norm"}
     assert changes.keys() == Matmul(**base).describe().keys() - {"kind", *unbatched}
     assert workload_key(Matmul(8, 8, 8, invariant=True)) != workload_key(Matmul(8, 8, 8))
     assert workload_key(Matmul(8, 8, 8, min_m=1)) != workload_key(Matmul(8, 8, 8))
+    fusions = [{}, {"gate": "silu"}, {"gate": "gelu"}, {"norm": 1e-5}, {"norm": 1e-6}]
+    assert len({workload_key(Matmul(8, 8, 8, layout="nt", **each)) for each in fusions}) == len(fusions)
     keys = {workload_key(Matmul(**base | {name: value})) for name, value in changes.items()}
     assert len(keys | {workload_key(Matmul(**base))}) == len(changes) + 1
 

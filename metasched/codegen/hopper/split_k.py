@@ -84,6 +84,7 @@ class PulledSum:
                     parts = zip(*(unpack(words, dtype, 4) for words in loaded), strict=True)
                     totals = [functools.reduce(operator.add, each) for each in parts]
                     runs += [totals[:2], totals[2:]]
+                runs = partial.joined(runs, output.epilogue)
                 output.finish_and_write(
                     tile, partial.rows(tile, lane), partial.column(tile, lane, group), runs
                 )

@@ -24,10 +24,13 @@ class TmaLoad:
     axis: int  # 0 if it follows the tile's rows, and 1 if its columns
     sharers: int  # blocks of the cluster that need it; each loads a share, and multicasts it to all
     evict_first: bool = False
+    # Several operands may lie one below another in a buffer, each with a load of its own.
+    part: int = 0
+    parts: int = 1
 
     @property
     def map_name(self) -> str:
-        return f"{self.buffer}_map"
+        return f"{self.buffer}{self.part or ''}_map"
 
 
 def input_map(tile: SharedTile, dtype: DType, sharers: int, l2_promotion: int) -> TensorMap:
@@ -76,15 +79,17 @@ class TmaLoader:
     def boxes(self, load: TmaLoad, tile: Tile, step: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
         """This block's share of a buffer: each box's offset in the stage, and its coordinates."""
         buffer, start = self.stage.buffers[load.buffer], self.stage.offset(load.buffer)
-        first_row = self.thread.block % load.sharers * (buffer.box_rows // load.sharers)
+        rows = buffer.box_rows // load.parts
+        start += load.part * rows * ROW_BYTES
+        first_row = self.thread.block % load.sharers * (rows // load.sharers)
         row, column = buffer.stored_order((tile.row, tile.column)[load.axis], step * buffer.tile_k)
         group = tile.group if buffer.source.stored.batch > 1 else 0
         for box in range(buffer.boxes):
             coordinates = (column + box * buffer.row_elements, row + first_row, group)
             yield start + box * buffer.box_bytes + first_row * ROW_BYTES, list(map(i32, coordinates))
 
-    def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr) -> None:
-        for load in self.loads:
+    def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, only: Sequence[TmaLoad] = ()) -> None:
+        for load in only or self.loads:
             instruction, extra = _LOAD, []
             if load.sharers > 1:
                 instruction += ".multicast::cluster"

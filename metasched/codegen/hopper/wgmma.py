@@ -53,6 +53,14 @@ class SharedOperand:
         return [int(not self.tile.source.k_major)] if self.tile.source.size == 2 else []
 
 
+class PairedOperand(SharedOperand):
+    """A buffer with a gate's weights above those of its `up`. Blocks of 64 rows take the two in turn."""
+
+    def arguments(self, stage: Expr, mn: Expr, k: Expr) -> list[Expr]:
+        block = mn // WGMMA_ROWS
+        return super().arguments(stage, block % 2 * (self.tile.extent // 2) + block // 2 * WGMMA_ROWS, k)
+
+
 def add_to_sums(sums: Fragments, recent: Fragments) -> None:
     sums.combine(recent, operator.add)
 

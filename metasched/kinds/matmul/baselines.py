@@ -9,6 +9,7 @@ from metasched.records import Role, VendorCall
 from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import Matmul
+from metasched.workload.fusions import unfused_products
 from metasched.workload.operand import ROWS
 
 LABEL, SPACE = "Vendor", None
@@ -24,6 +25,9 @@ def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
     if target.kind == "cpu":
         practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS
         return [VendorCall("NumPy", Role.DEFAULT)] if practical else []
+    if workload.fusions:
+        calls = default_calls(unfused_products(workload)[1], target)
+        return [replace(call, name=f"{call.name}, unfused") for call in calls]
     suffix = " + elementwise" if workload.epilogue else ""
     # Only cuBLASLt takes fp8.
     plain = {"algorithm": 0, "fused": False} if workload.in_type.scaled else {}
@@ -50,6 +54,8 @@ def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
     """cuBLASLt's proposals, with its epilogue and without. They differ for each M, so a range has none."""
     if target.kind == "cpu" or workload.min_m or workload.weights:
         return []
+    if workload.fusions:
+        return searched_calls(unfused_products(workload)[1], target)
     return [
         VendorCall(
             f"cuBLASLt{' epilogue' * fused} #{index}", Role.SEARCHED, {"algorithm": index, "fused": fused}
@@ -61,7 +67,7 @@ def searched_calls(workload: Matmul, target: Target) -> list[VendorCall]:
 
 def padded(workload: Matmul, target: Target) -> Matmul | None:
     """cuBLAS is fast only where every row is a multiple of 16 bytes."""
-    if target.kind == "cpu" or not workload.is_ragged or workload.quantized:
+    if target.kind == "cpu" or not workload.is_ragged or workload.quantized or workload.fusions:
         return None
     multiple = 16 // min(workload.in_type.size, workload.out_type.size)
     m, n, k = (round_up(extent, multiple) for extent in (workload.m, workload.n, workload.k))
@@ -70,6 +76,10 @@ def padded(workload: Matmul, target: Target) -> Matmul | None:
 
 
 def load(call: VendorCall, workload: Matmul, target: Target) -> Executable:
+    if workload.fusions and target.kind != "cpu":
+        from metasched.baselines.unfused import Unfused
+
+        return Unfused(workload, target, lambda plain: load(call, plain, target))
     if workload.weights:
         from metasched.baselines.decoded import CublasOnDecoded, NumpyOnDecoded
 

@@ -14,8 +14,21 @@ import numpy as np
 from metasched.baselines.numpy_matmul import NumpyMath
 from metasched.measure.cases import Case, Draw, Verdict
 from metasched.workload import Matmul, Operand, OperandRole, Step
+from metasched.workload.epilogue import gate_steps
 
 _DEVIATIONS = 6  # that a sum of random terms stays within
+_ROOM_OF_A_GATE = 64  # the product of two such sums still fits float16
+
+
+INPUTS = ("a", "b", "up", "norm")  # the operands of the inputs' type
+
+
+def row_factors(case: Case) -> tuple[float, ...]:
+    """Before a norm, the rows of A take these factors in turn, so that one row's scale fits no other.
+
+    The random case starts so small that epsilon matters, and the exact case so large that it hardly does.
+    """
+    return tuple(2.0 ** (3 * place + (1 if case.draws["a"].integers else -9)) for place in range(4))
 
 
 def wrong_elements(case: Case, count: int, position: tuple[int, ...], found: float, expected: float) -> str:
@@ -36,6 +49,7 @@ def _signed(operand: Operand) -> bool:
 def exact_case(workload: Matmul) -> Case:
     # Sums stay where the output holds every integer, with room left for the epilogue's operands.
     room = 2 ** min(workload.out_type.digits, workload.product_type.digits + 8, 12) / 2
+    room = min(room, _ROOM_OF_A_GATE) if workload.gate else room
     signed, k = workload.in_type.signed, workload.k
     budget = (
         (room / _DEVIATIONS * 2) ** 2 / k if signed else room / k
@@ -43,11 +57,17 @@ def exact_case(workload: Matmul) -> Case:
     limit = max(1, min(4, int(budget**0.25 if signed else budget**0.5)))
     inputs = Draw(limit, True, signed, min(1.0, math.sqrt(budget)))
     draws = {
-        name: inputs if name in ("a", "b") else Draw(2, True, _signed(operand))
+        name: inputs if name in INPUTS else Draw(2, True, _signed(operand))
         for name, operand in workload.operands.items()
     }
     largest = 2 * room * (4 if workload.scaling == "block" else 1)  # both factors have scales up to 2
-    return Case("small-integer", 1, draws, _after_epilogue(workload, draws, 0.0, largest))
+    error = 0.0
+    if workload.norm:
+        # A row of equal magnitudes becomes the norm's weights, times a factor that is nearly 1.
+        draws["a"] = Draw(1, True, True)
+        rounded = min(workload.norm / 4, 2 * workload.product_type.epsilon)
+        error = largest * (rounded + workload.accumulator.epsilon * (16 + k / 4))
+    return Case("small-integer", 1, draws, _after_epilogue(workload, draws, error, largest))
 
 
 def random_case(workload: Matmul, tensor_cores: bool) -> Case:
@@ -67,6 +87,8 @@ def random_case(workload: Matmul, tensor_cores: bool) -> Case:
         error += accumulator.epsilon * k * largest / 4  # tensor cores truncate, which does not cancel
     if tensor_cores and products.product_digits:
         error += 2 * 2.0**-products.product_digits * largest
+    if workload.norm:  # a kernel may round the normalised A, as a model does
+        error += largest * (2 * workload.in_type.epsilon + accumulator.epsilon * (8 + math.sqrt(k)))
     if not accumulator.is_float:
         error = workload.epilogue_type.epsilon * largest
     return Case("random", 2, draws, _after_epilogue(workload, draws, error, largest))
@@ -76,6 +98,10 @@ def _after_epilogue(workload: Matmul, draws: dict[str, Draw], error: float, larg
     """Carries a bound on the error of sums up to `largest` through every step."""
     if not workload.out_type.is_float:
         return 0.0
+    if workload.gate:
+        slope, reached = _growth(gate_steps(workload.gate)[0], largest, 0.0)
+        rounding = 16 * workload.epilogue_type.epsilon * largest * reached
+        error, largest = error * (slope * (largest + error) + reached) + rounding, largest * reached
     for step in workload.steps:
         operand = draws[step.operand].limit if step.operand else 0.0
         growth, reached = _growth(step, largest, operand)

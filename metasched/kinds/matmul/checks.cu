@@ -25,6 +25,23 @@ extern "C" __global__ void fill_input(View view, Draw draw, uint64 seed) { fill<
 extern "C" __global__ void fill_output(View view, Draw draw, uint64 seed) { fill<Output>(view, draw, seed); }
 extern "C" __global__ void fill_scale(View view, Draw draw, uint64 seed) { fill<float>(view, draw, seed); }
 
+struct RowFactors { double each[4]; };
+
+extern "C" __global__ void scale_rows(View a, RowFactors factors) {
+  GRID_STRIDE(index, a.count()) {
+    Input& x = ((Input*)a.data)[a.offset(index)];
+    x = narrow<Input>(widen<double>(x) * factors.each[index / a.columns % 4]);
+  }
+}
+
+extern "C" __global__ void inverse_rms(View a, double epsilon, double* scales) {
+  GRID_STRIDE(i, a.rows) {
+    double squares = 0;
+    for (int64 r = 0; r < a.columns; ++r) squares += widen<double>(a.at<Input>(0, i, r)) * widen<double>(a.at<Input>(0, i, r));
+    scales[i] = 1 / sqrt(squares / a.columns + epsilon);
+  }
+}
+
 // For float64 inputs, the rounding errors of every product and sum are carried beside the total.
 template <class T> __device__ void add_product(T& total, T& lost, T a, T b) {
   if constexpr (sizeof(Input) == 8) {
@@ -41,27 +58,39 @@ __device__ Sum scaled(Sum x, const View& scales, int height, int64 row, int64 r)
   return scales.data ? Sum(x * scales.at<float>(0, row / height, r / 128)) : x;
 }
 
-// A block of 256 threads takes 64 x 64 outputs at a time. `a` is [M,K] and `b` is [K,N].
-extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, View scale_a, View scale_b, Operands operands, Computed* expected) {
+template <class T> __device__ T gated(T x, T up) {
+  GATE
+  return x;
+}
+
+struct Factor { View values, scales; };
+struct Factors { Factor a, weights[2]; };  // A is [M,K]. B, and the `up` of a gate, are [K,N]
+
+// A block of 256 threads takes 64 x 64 outputs at a time. Without a norm, `norm` is null.
+extern "C" __global__ void __launch_bounds__(256) reference(Factors factors, const Input* norm, const double* row_scales, Operands operands, Computed* expected) {
+  const View &a = factors.a.values, &scale_a = factors.a.scales;
   constexpr int SIDE = 64, DEPTH = 16;
   __shared__ Sum left[DEPTH][SIDE + 1], right[DEPTH][SIDE + 1];
-  const int64 m = a.rows, n = b.columns, k = a.columns, down = (m + SIDE - 1) / SIDE, across = (n + SIDE - 1) / SIDE;
+  const int64 m = a.rows, n = factors.weights[0].values.columns, k = a.columns, down = (m + SIDE - 1) / SIDE, across = (n + SIDE - 1) / SIDE;
   const int y = threadIdx.x / 16, x = threadIdx.x % 16;
   for (int64 tile = blockIdx.x; tile < a.batch * down * across; tile += gridDim.x) {
     const int64 batch = tile / (down * across), top = tile / across % down * SIDE, start = tile % across * SIDE;
-    Sum total[4][4] = {}, lost[4][4] = {};
-    for (int64 first = 0; first < k; first += DEPTH) {
+    Sum total[WEIGHTS][4][4] = {}, lost[WEIGHTS][4][4] = {};
+#pragma unroll
+    for (int w = 0; w < WEIGHTS; ++w) for (int64 first = 0; first < k; first += DEPTH) {
+      const View &b = factors.weights[w].values, &scale_b = factors.weights[w].scales;
       __syncthreads();
       for (int place = y; place < SIDE; place += 16) {
         const int64 r = first + x, i = top + place, j = start + place;
         left[x][place] = r < k && i < m ? scaled(widen<Sum>(a.at<Input>(batch, i, r)), scale_a, 1, i, r) : 0;
+        if (norm && r < k && i < m) left[x][place] *= row_scales[i] * widen<double>(norm[r]);
         right[x][place] = r < k && j < n ? scaled(widen<Sum>(b.at<Weight>(batch, r, j)), scale_b, 128, j, r) : 0;
       }
       __syncthreads();
 #pragma unroll 1
       for (int r = 0; r < DEPTH; ++r)
         for (int p = 0; p < 4; ++p)
-          for (int q = 0; q < 4; ++q) add_product(total[p][q], lost[p][q], left[r][y + 16 * p], right[r][x + 16 * q]);
+          for (int q = 0; q < 4; ++q) add_product(total[w][p][q], lost[w][p][q], left[r][y + 16 * p], right[r][x + 16 * q]);
     }
 #pragma unroll 1
     for (int place = 0; place < 16; ++place) {
@@ -71,8 +100,8 @@ extern "C" __global__ void __launch_bounds__(256) reference(View a, View b, View
       Exact operand[OPERAND_COUNT + 1];
 #define READ(slot, Type) operand[slot] = widen<Exact>(operands.view[slot].at<Type>(batch, i, j));
       EACH_OPERAND(READ)
-      const Either<is_integer<Input>, Accumulator, double> sum = total[p][q] + lost[p][q];
-      expected[(batch * m + i) * n + j] = Computed(epilogue(Exact(sum), operand));
+      const Either<is_integer<Input>, Accumulator, double> sum = total[0][p][q] + lost[0][p][q];
+      expected[(batch * m + i) * n + j] = Computed(epilogue(gated(Exact(sum), Exact(total[WEIGHTS - 1][p][q] + lost[WEIGHTS - 1][p][q])), operand));
     }
   }
 }

@@ -14,6 +14,7 @@ from metasched.kinds.matmul.cases import (
     exact_case,
     first_fault,
     random_case,
+    row_factors,
     shorter_workloads,
     stray_writes,
     wrong_elements,
@@ -49,12 +50,14 @@ class _Fixture:
         values = {name: guarded.array for name, guarded in self.operands.items()}
         for name, guarded in self.operands.items():
             if packing := workload.operands[name].packed:
-                guarded.array[...] = (weights := drawn_weights(packing, case)).words
+                guarded.array[...] = (weights := drawn_weights(packing, case, name)).words
                 values[name] = weights.values[None]
             elif name != "c" or workload.accumulate:
                 guarded.array[...] = draw_values(random, case.draws[name], guarded.array.shape)
                 if mirror := case.draws[name].mirror:
                     _mirror(guarded.array.swapaxes(1, 2 - workload.k_contiguous(name)), mirror)
+        if workload.norm:
+            values["a"][...] = values["a"] * np.resize(row_factors(case), (workload.m, 1))
         self.c = self.operands["c"]
         self.initial = self.c.memory.copy() if workload.accumulate else POISON
         self.addresses = {name: guarded.address for name, guarded in self.operands.items()} | {
@@ -121,7 +124,7 @@ class CpuHarness:
         }
         self._cores = CoreHandover()
         self._timed = self._fixtures[self.cases[-1].name]
-        self._rotations: dict[bool, tuple[_Fixture, list[Guarded]]] = {}
+        self._rotations: dict[bool, tuple[_Fixture, list[dict[str, Guarded]]]] = {}
         self._shorter: dict[int, CpuHarness] = {}
         for case in self._anchored:
             with closing(Anchor(workload, target)) as anchor:
@@ -141,27 +144,33 @@ class CpuHarness:
     def check_after_timing(self) -> Verdict:
         return self._timed.judge()
 
-    def _rotation(self, timing: Timing) -> tuple[_Fixture, list[Guarded]]:
+    def _rotation(self, timing: Timing) -> tuple[_Fixture, list[dict[str, Guarded]]]:
         """With copies of B. A model reads each weight once in a pass, so it finds none of them in a cache."""
         if (in_torch := timing is Timing.AMONG_PYTORCH) not in self._rotations:
             fixture = self._fixtures[self.cases[-1].name]
             fixture = fixture.moved(timing) if in_torch else fixture
-            operand, b = fixture.workload.operands["b"], fixture.operands["b"]
-            count = min(MOST_COPIES, ceil_div(PAST_CACHES_BYTES, operand.span_bytes))
-            copies = [placed_for(timing, operand, b.array) for _ in range(count - 1)]
-            self._rotations[in_torch] = fixture, [b, *copies]
+            operands, names = fixture.workload.operands, fixture.workload.weight_names
+            count = min(MOST_COPIES, ceil_div(PAST_CACHES_BYTES, len(names) * operands["b"].span_bytes))
+            copies = [
+                {name: placed_for(timing, operands[name], fixture.operands[name].array) for name in names}
+                for _ in range(count - 1)
+            ]
+            self._rotations[in_torch] = fixture, [{}, *copies]
         return self._rotations[in_torch]
 
     def timer(
         self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
     ) -> CpuTimer:
         alone = timing is Timing.BACK_TO_BACK
-        fixture, weights = (self._timed, [self._timed.operands["b"]]) if alone else self._rotation(timing)
+        fixture, weights = (self._timed, [{}]) if alone else self._rotation(timing)
         self._timed = fixture
         fixture.reset()
         addresses = fixture.addresses | {ROWS: m or fixture.workload.m}
         threads = TORCH_THREADS if timing is Timing.AMONG_PYTORCH else 0
-        calls = [executable.bind(addresses | {"b": each.address}, threads) for each in weights]
+        calls = [
+            executable.bind(addresses | {name: each.address for name, each in copy.items()}, threads)
+            for copy in weights
+        ]
         copies = f"{len(calls)} cop{'ies' if len(calls) > 1 else 'y'} of B"
         method = f"calls {timing.phrase}, over {copies}, {self._target.cores} threads"
         claim_cores = functools.partial(self._cores.give_to, type(executable))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from metasched.baselines.numpy_matmul import finish_sums, inputs_of
+from metasched.baselines.numpy_matmul import finish_sums, inputs_of, normalised
 from metasched.measure.cases import Draw
 from metasched.workload import Matmul
 
@@ -24,13 +24,13 @@ def draw_values(random: np.random.Generator, draw: Draw, shape: tuple[int, ...])
 
 def reference(workload: Matmul, arrays: Mapping[str, Any]) -> Any:
     """C before it is rounded to the output's type: in float64, or in integers that wrap."""
-    a, b = inputs_of(workload, arrays)
+    a, *weights = inputs_of(workload, arrays)
     if not workload.in_type.is_float:
-        sums = _wrapping_product(a, b).astype(workload.accumulator.numpy)
-    elif workload.in_type.size == 8:
-        sums = _split_product(a, b)
+        sums = [_wrapping_product(a, weights[0]).astype(workload.accumulator.numpy)]
     else:
-        sums = a.astype(np.float64) @ b.astype(np.float64)
+        a = normalised(workload, a.astype(np.float64), arrays)
+        multiply = _split_product if workload.in_type.size == 8 else np.matmul
+        sums = [multiply(a, b.astype(np.float64)) for b in weights]
     computed = np.float64 if workload.out_type.is_float else workload.epilogue_type.numpy
     return finish_sums(workload, sums, arrays, computed)
 

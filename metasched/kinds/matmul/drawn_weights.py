@@ -36,12 +36,12 @@ class DrawnWeights:
     values: Any  # float32 [N,K], without any rounding
 
 
-def drawn_weights(packing: Packing, case: Case) -> DrawnWeights:
+def drawn_weights(packing: Packing, case: Case, name: str = "b") -> DrawnWeights:
     """No weight is larger than an element of A may be, so a plain product's bounds hold."""
-    return _drawn(packing, case.seed, case.draws["a"].limit, case.draws["a"].integers)
+    return _drawn(packing, case.seed + 1000 * (name != "b"), case.draws["a"].limit, case.draws["a"].integers)
 
 
-@functools.lru_cache(maxsize=2)  # both cases, which a range is checked on at several M
+@functools.lru_cache(maxsize=4)  # both cases of a gate's weights, which a range is checked on at several M
 def _drawn(packing: Packing, seed: int, limit: float, exact: bool) -> DrawnWeights:
     random = np.random.default_rng([seed, packing.n, packing.k])
     words = np.empty((packing.tiles, packing.tile_words), np.int32)

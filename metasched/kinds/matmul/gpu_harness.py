@@ -8,13 +8,15 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from metasched.baselines.cuda_c import View, support_cubin, view_array
+from metasched.baselines.cuda_c import View, statements_of, support_cubin, view_array
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.anchor import Anchor, cancelling_case, needs_anchor, not_invariant, require_right
 from metasched.kinds.matmul.cases import (
+    INPUTS,
     exact_case,
     first_fault,
     random_case,
+    row_factors,
     shorter_workloads,
     stray_writes,
     wrong_elements,
@@ -28,6 +30,7 @@ from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primar
 from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import DTYPES, Matmul, Operand, OperandRole
+from metasched.workload.epilogue import gate_steps
 
 _FILES = "measure/checks.cu", "kinds/matmul/checks.cu"
 _THREADS = 256
@@ -55,6 +58,12 @@ def _guarded_bytes(operand: Operand) -> int:
     return round_up(operand.span_bytes, 256) + 2 * GUARD_BYTES
 
 
+def checks_cubin(workload: Matmul, arch: str) -> bytes:
+    gate = statements_of(gate_steps(workload.gate) if workload.gate else (), {"up": "up"})
+    constants: dict[str, Any] = {"POISON": POISON, "WEIGHTS": len(workload.weight_names), "GATE": gate}
+    return support_cubin(_FILES, workload, workload.steps, arch, **constants)
+
+
 class GpuHarness:
     screen_seconds, race_seconds = GpuTimer.screen_seconds, GpuTimer.race_seconds
 
@@ -67,9 +76,7 @@ class GpuHarness:
         self._memory = DeviceMemory()
         self._workspace = self._workspace_bytes = 0
         self._stream = int(call(driver.cuStreamCreate, 0))
-        self._kernels = CudaModule(
-            support_cubin(_FILES, workload, workload.steps, target.arch, POISON=POISON)
-        )
+        self._kernels = CudaModule(checks_cubin(workload, target.arch))
         self._findings = self._memory.allocate(ctypes.sizeof(_Findings))
         self._flush_bytes = _ROTATION_IN_L2S * target.cache_bytes
         self._flush_memory = self._poisoned(self._flush_bytes)
@@ -100,16 +107,18 @@ class GpuHarness:
     def _fill(self, case: Case, name: str, address: int) -> None:
         operand, draw = self._workload.operands[name], case.draws[name]
         if operand.packed:
-            self._upload(drawn_weights(operand.packed, case).words, address)
+            self._upload(drawn_weights(operand.packed, case, name).words, address)
             return
         scale = operand.role is OperandRole.SCALE
-        kernel = "fill_input" if name in ("a", "b") else "fill_scale" if scale else "fill_output"
+        kernel = "fill_input" if name in INPUTS else "fill_scale" if scale else "fill_output"
         seed = c_uint64(case.seed * 1000 + list(case.draws).index(name))
         values = _Draw(draw.limit, draw.density, draw.integers, draw.signed, draw.mirror)
         view = View.of(
             operand, address, transposed=bool(draw.mirror) and not self._workload.k_contiguous(name)
         )
         self._launch(kernel, math.prod(operand.extents), view, values, seed)
+        if name == "a" and self._workload.norm:
+            self._launch("scale_rows", math.prod(operand.extents), view, (c_double * 4)(*row_factors(case)))
 
     def _upload(self, array: Any, address: int) -> None:
         call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
@@ -135,17 +144,31 @@ class GpuHarness:
             workload.batch * workload.m * workload.n * workload.epilogue_type.size
         )
         self._reset_output(case)
-        a, b = (View.of(workload.operands[name], addresses[name], workload.transposed(name)) for name in "ab")
         operands = view_array([View.of(each, addresses[each.name]) for each in workload.epilogue_operands])
         tiles = workload.batch * ceil_div(workload.m, 64) * ceil_div(workload.n, 64)
-        names = ("scale_a", "scale_b") if workload.scaling == "block" else ()
-        scales = [View.of(workload.operands[name], addresses[name]) for name in names] or [View(), View()]
+
+        def scales(name: str) -> View:
+            scaled = workload.scaling == "block"
+            return (
+                View.of(workload.operands[f"scale_{name}"], addresses[f"scale_{name}"]) if scaled else View()
+            )
+
+        def factor(name: str) -> list[View]:
+            """Its values, and any block scales."""
+            operand, address = workload.operands[name], addresses[name]
+            if operand.packed:
+                values = drawn_weights(operand.packed, case, name).values
+                self._upload(values, address := briefly.allocate(values.nbytes))
+                operand = Operand.dense(name, DTYPES["float32"], values.shape)
+            return [View.of(operand, address, workload.transposed(name)), scales(name)]
+
         with DeviceMemory() as briefly:
-            if packing := workload.operands["b"].packed:
-                values = drawn_weights(packing, case).values
-                self._upload(values, decoded := briefly.allocate(values.nbytes))
-                b = View.of(Operand.dense("b", DTYPES["float32"], values.shape), decoded, transposed=True)
-            self._launch("reference", tiles * _THREADS, a, b, *scales, operands, c_void_p(expected))
+            views = [view for name in ("a", *workload.weight_names) for view in factor(name)]
+            norm = [c_void_p(addresses.get("norm")), c_void_p(briefly.allocate(8 * workload.m))]
+            if workload.norm:
+                self._launch("inverse_rms", workload.m, views[0], c_double(workload.norm), norm[1])
+            factors = (View * 6)(*views)
+            self._launch("reference", tiles * _THREADS, factors, *norm, operands, c_void_p(expected))
             call(driver.cuStreamSynchronize, self._stream)
         return expected
 

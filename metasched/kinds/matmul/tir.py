@@ -5,6 +5,9 @@ Its blocks hide layout, pitch and dtype from the schedules:
     load_a[b, i, k], load_b[b, k, j]    the inputs, widened to the accumulator's type
     product[b, i, j]                    their sum over k
     store                               the epilogue, and the write to C
+
+With a gate the batch is the pair of weights, and `store` joins its two sums. With a norm, `squares[i]`
+sums over a row of A, `scales[i]` follows from that, and `load_a` applies it and the norm's weights.
 """
 
 import functools
@@ -22,7 +25,7 @@ from tvm.script.ir_builder import tirx as T
 from metasched.codegen.emit import when
 from metasched.codegen.packed import PackedTile
 from metasched.codegen.parameters import OLD_C
-from metasched.codegen.tir_math import TirMath, apply_epilogue, storage_type, widened
+from metasched.codegen.tir_math import TirMath, apply_epilogue, apply_gate, inverse_rms, storage_type, widened
 from metasched.compiler.cuda import compile_for_gpu
 from metasched.compiler.llvm import compile_for_cpu
 from metasched.runtime.artifact import ROWS, Artifact
@@ -39,15 +42,21 @@ _PADDING = 512
 def index_type(workload: Matmul) -> str:
     """64-bit indices are slower, so they are used only where 32 bits could overflow."""
     m, n, k = (extent + min(_PADDING, 64 * extent) for extent in (workload.m, workload.n, workload.k))
-    padded = workload.batch * max(m * n, m * k, n * k)
+    padded = batch_extent(workload) * max(m * n, m * k, n * k)
     reach = max(operand.span + _PADDING * operand.pitch for operand in workload.operands.values())
     return "int64" if max(padded, reach) >= 2**30 else "int32"
+
+
+def batch_extent(workload: Matmul) -> int:
+    return workload.batch * len(workload.weight_names)
 
 
 @functools.lru_cache(maxsize=16)
 def matmul_module(workload: Matmul) -> Any:
     index = index_type(workload)
-    batch, m, n, k = (tirx.IntImm(index, e) for e in (workload.batch, workload.m, workload.n, workload.k))
+    batch, m, n, k = (
+        tirx.IntImm(index, e) for e in (batch_extent(workload), workload.m, workload.n, workload.k)
+    )
     wide = workload.accumulator.name
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_name("main")
@@ -56,7 +65,9 @@ def matmul_module(workload: Matmul) -> Any:
         last_row = T.arg(ROWS, tirx.Var(ROWS, "int64")).astype(index) - 1 if workload.min_m else None
 
         def element(name: str, b: Any, row: Any, column: Any) -> Any:
-            row, column = (column, row) if name in "ab" and workload.transposed(name) else (row, column)
+            row, column = (
+                (column, row) if name in ("a", "b", "up") and workload.transposed(name) else (row, column)
+            )
             return read[name][workload.operands[name].offset(b, row, column)]
 
         def loaded(name: str, b: Any, row: Any, column: Any) -> Any:
@@ -66,25 +77,45 @@ def matmul_module(workload: Matmul) -> Any:
                 )
             return widened(element(name, b, row, column), workload.in_type)
 
+        def existing(row: Any) -> Any:
+            """Past a run-time M the last row is read again, which needs no branch."""
+            return row if last_row is None else tirx.min(row, last_row)
+
         with T.sblock("root"):
             left = _temporary("left", (batch, m, k), wide)
             right = _temporary("right", (batch, k, n), wide)
             total = _temporary("total", (batch, m, n), wide)
+            if workload.norm:
+                squares, scales = (_temporary(name, (m,), wide) for name in ("squares", "scales"))
+                with _block("squares", reduce_last=True, i=m, k=k) as (i, r):
+                    with T.init():
+                        T.buffer_store(squares, tirx.const(0, wide), [i])
+                    x = loaded("a", 0, existing(i), r)
+                    T.buffer_store(squares, squares[i] + x * x, [i])
+                with T.serial(m) as row, T.sblock("scales"):
+                    i = T.axis.spatial(m, row, index)
+                    T.buffer_store(scales, inverse_rms(squares[i], workload.k, workload.norm), [i])
             with _block("load_a", b=batch, i=m, k=k) as at:
-                # Past a run-time M the last row is read again, which needs no branch.
-                row = at[1] if last_row is None else tirx.min(at[1], last_row)
-                T.buffer_store(left, loaded("a", at[0], row, at[2]), at)
+                x = loaded("a", at[0], existing(at[1]), at[2])
+                T.buffer_store(
+                    left, x * scales[at[1]] * read["norm"][at[2]].astype(wide) if workload.norm else x, at
+                )
             with _block("load_b", b=batch, k=k, j=n) as at:
-                T.buffer_store(right, loaded("b", *at), at)
+                x = loaded("b", *at)
+                T.buffer_store(
+                    right, tirx.Select(at[0] == 0, x, loaded("up", *at)) if workload.gate else x, at
+                )
             with _block("product", reduce_last=True, b=batch, i=m, j=n, k=k) as (b, i, j, r):
                 with T.init():
                     T.buffer_store(total, tirx.const(0, wide), [b, i, j])
                 T.buffer_store(total, total[b, i, j] + left[b, i, r] * right[b, r, j], [b, i, j])
-            with _block("store", b=batch, i=m, j=n) as (b, i, j):
+            with _block("store", b=tirx.IntImm(index, workload.batch), i=m, j=n) as (b, i, j):
+                sums = [total[2 * b + side, i, j] for side in (0, 1)] if workload.gate else [total[b, i, j]]
                 elements = {each.name: element(each.name, b, i, j) for each in workload.epilogue_operands}
                 functions = TirMath(workload.epilogue_type)
+                value = apply_gate(workload.gate, functions, *sums) if workload.gate else sums[0]
                 value = functions.for_store(
-                    apply_epilogue(workload.steps, functions, total[b, i, j], elements), workload.out_type
+                    apply_epilogue(workload.steps, functions, value, elements), workload.out_type
                 )
                 offset = workload.operands["c"].offset(b, i, j)
                 with when(True if last_row is None else i <= last_row):
@@ -160,6 +191,11 @@ def pad_to_tiles(sch: Any, workload: Matmul, rows: int, columns: int, depth: int
     if ragged_m or ragged_n:
         sch.compute_inline(sch.get_sblock("total_pad"))
     return Blocks(load_a, load_b, product, sch.get_sblock("store"))
+
+
+def tile_loops(workload: Matmul, batch: Any, *tiles: Any) -> tuple[list[Any], list[Any]]:
+    """The loops over tiles, and those that go inside a tile: both sums of a gate must end up in one."""
+    return ([*tiles], [batch]) if workload.gate else ([batch, *tiles], [])
 
 
 module_of = matmul_module

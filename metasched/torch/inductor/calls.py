@@ -155,17 +155,17 @@ def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | Non
         with graph.inserting_before(min(call.results, key=order.__getitem__)):
             tunes = search if call.dynamic else None  # later calls may bring another range of M
             arguments = call.a, list(call.weights), call.linear, call.epilogue, list(call.operands), db, tunes
-            result = _insert(graph, fused, *arguments)
+            result = insert(graph, fused, *arguments)
             if call.linear:
                 start = 0
                 for weight, old in zip(call.weights, call.results, strict=True):
                     end = start + len(example_of(weight))
-                    replacements[old], start = _insert(graph, aten.slice.Tensor, result, 1, start, end), end
+                    replacements[old], start = insert(graph, aten.slice.Tensor, result, 1, start, end), end
                 continue
             if call.addend:
-                result = _insert(graph, aten.add.Tensor, result, call.addend[0], alpha=call.addend[1])
+                result = insert(graph, aten.add.Tensor, result, call.addend[0], alpha=call.addend[1])
             if call.shape is not None:
-                result = _insert(graph, aten.reshape.default, result, call.shape)
+                result = insert(graph, aten.reshape.default, result, call.shape)
             replacements[call.results[0]] = result
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
@@ -174,7 +174,7 @@ def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | Non
     graph.lint()
 
 
-def _insert(graph: Any, target: Any, *arguments: Any, **keywords: Any) -> Node:
+def insert(graph: Any, target: Any, *arguments: Any, **keywords: Any) -> Node:
     node = graph.call_function(target, arguments, keywords)
     values = map_arg(arguments, lambda each: each.meta["val"])
     with detect_fake_mode([values[0]]):

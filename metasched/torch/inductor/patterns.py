@@ -123,13 +123,13 @@ def _with_operand(call: Call) -> Call | None:
     )
 
 
-def _readers(node: Node) -> Iterator[Node]:
+def readers(node: Node) -> Iterator[Node]:
     """The nodes that read its memory, directly or through views."""
     for user in node.users:
         is_view = getattr(user.target, "is_view", False) or user.target in RESHAPES
         splits = getattr(user.target, "__name__", "") == "getitem"
         if (is_view or splits) and user.target is not aten.as_strided.default:
-            yield from _readers(user)
+            yield from readers(user)
         else:
             yield user
 
@@ -140,7 +140,7 @@ def _feeds_a_kernel_of_inductor(node: Node) -> bool:
         each.target is _CAST
         or torch.Tag.pointwise in getattr(each.target, "tags", ())
         or getattr(each.target, "overloadpacket", None) in _REDUCTIONS
-        for each in _readers(node)
+        for each in readers(node)
     )
 
 
@@ -156,7 +156,7 @@ def shared_inputs(products: Sequence[Call], successors: Mapping[Node, Node]) -> 
         # The results become slices of one tensor, which a caller or `as_strided` would notice.
         seen = any(
             each.op == "output" or each.target is aten.as_strided.default
-            for each in _readers(product.nodes[0])
+            for each in readers(product.nodes[0])
         )
         if product.steps in ((), ("bias",)) and not seen and not any(map(is_symbolic, value(b).shape)):
             groups[source, sizes(value(product.a).shape), product.steps].setdefault(b.args[0], product)

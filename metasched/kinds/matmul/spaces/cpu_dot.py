@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
+from metasched.kinds.matmul.tir import tile_loops
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.run_time_rows import mark_skippable
@@ -22,6 +23,7 @@ def _lanes(workload: Matmul, target: Target) -> int:
 
 class CpuDot(Space):
     name = "cpu_dot"
+    fuses = ("norm", "gate")
 
     def share(self, workload: Matmul, target: Target) -> float:
         if breaks_invariance(self.name, workload, target):
@@ -37,7 +39,10 @@ class CpuDot(Space):
         estimates = []
         sides = (divisors_among(extent, range(1, 9)) for extent in (workload.m, workload.n))
         for rows, columns in itertools.product(*sides):
-            if rows * columns + min(rows, columns) + 1 <= target.vector_registers:
+            if (
+                rows * columns * len(workload.weight_names) + min(rows, columns) + 1
+                <= target.vector_registers
+            ):
                 # Loads a multiply-add, and the wait for too few independent sums.
                 cost = 2 + (rows + columns + max(0, 8 - rows * columns) / 4) / (rows * columns)
                 estimates.append(({"tile_rows": rows, "tile_columns": columns}, cost))
@@ -62,11 +67,12 @@ class CpuDot(Space):
         k, k_unrolled = sch.split(k, [None, values["unroll"]])
         # The larger input is outermost, so that it is read from memory once.
         tiles = (column_tile, row_tile) if workload.n >= workload.m else (row_tile, column_tile)
-        sch.reorder(b, *tiles, k, k_unrolled, row, column, lane)
+        outer, pair = tile_loops(workload, b, *tiles)
+        sch.reorder(*outer, k, k_unrolled, *pair, row, column, lane)
         for block in (sch.get_sblock("product"), sch.get_sblock("store")):
             sch.reverse_compute_at(block, tiles[1], preserve_unit_loops=True)
-        sch.parallel(task := sch.fuse(b, *tiles))
-        for loop in (k_unrolled, row, column):
+        sch.parallel(task := sch.fuse(*outer))
+        for loop in (k_unrolled, *pair, row, column):
             sch.unroll(loop)
         sch.vectorize(lane)
         sch.decompose_reduction(lanes, k)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from metasched.integers import ceil_div, round_up
-from metasched.kinds.matmul.tir import pad_to_tiles
+from metasched.kinds.matmul.tir import pad_to_tiles, tile_loops
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.run_time_rows import mark_skippable
@@ -25,6 +25,7 @@ _SUMS_IN_FLIGHT = 8
 
 class CpuPacked(Space):
     name = "cpu_packed"
+    fuses = ("norm", "gate")
 
     def share(self, workload: Matmul, target: Target) -> float:
         return float(target.kind == "cpu")
@@ -64,8 +65,9 @@ class CpuPacked(Space):
         whole_k = depth >= workload.k
         *k_block, k = [k] if whole_k else sch.split(k, [None, depth])
         k, k_unrolled = sch.split(k, [None, values["unroll"]])
-        sch.reorder(b, column_block, row_block, *k_block, row_tile, panel, k, k_unrolled, row, vector, lane)
-        task = sch.fuse(b, column_block, row_block)
+        outer, pair = tile_loops(workload, b, column_block, row_block)
+        sch.reorder(*outer, *k_block, row_tile, panel, *pair, k, k_unrolled, row, vector, lane)
+        task = sch.fuse(*outer)
 
         for load, source, packed, place in (
             (load_columns, column_input, values["pack_columns"], task if whole_k else k_block[0]),

@@ -6,7 +6,7 @@ from typing import Any
 
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
-from metasched.kinds.matmul.tir import pad_to_tiles
+from metasched.kinds.matmul.tir import pad_to_tiles, tile_loops
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.sampling_weights import evenly, favour_fastest
@@ -21,6 +21,7 @@ _VECTOR_BYTES = 16
 
 class CudaCores(Space):
     name = "cuda_cores"
+    fuses = ("norm", "gate")
 
     def share(self, workload: Matmul, target: Target) -> float:
         """Small, because every other GPU space is faster where it applies."""
@@ -57,7 +58,7 @@ class CudaCores(Space):
         if breaks_invariance(self.name, workload, target):
             return OTHER_ORDER
         threads = decisions["threads_down"] * decisions["threads_across"]
-        sums = decisions["tile_rows"] * decisions["tile_columns"] // threads
+        sums = decisions["tile_rows"] * decisions["tile_columns"] * len(workload.weight_names) // threads
         if not 32 <= threads <= 512:
             return "a block needs a whole warp, and past 512 threads each has too few registers"
         if sums * workload.accumulator.size > 256 + 256 * (threads <= 256):
@@ -79,8 +80,9 @@ class CudaCores(Space):
         x, j = sch.split(j, [across, None])
         k_tile, k = sch.split(k, [None, depth])
         k, k_unrolled = sch.split(k, [None, values["unroll"]])
-        sch.reorder(b, block_row, block_column, y, x, k_tile, k, k_unrolled, i, j)
-        sch.bind(sch.fuse(b, block_row, block_column), "blockIdx.x")
+        outer, pair = tile_loops(workload, b, block_row, block_column)
+        sch.reorder(*outer, y, x, k_tile, k, k_unrolled, *pair, i, j)
+        sch.bind(tile := sch.fuse(*outer), "blockIdx.x")
         sch.bind(y, "threadIdx.y")
         sch.bind(x, "threadIdx.x")
 
@@ -101,7 +103,15 @@ class CudaCores(Space):
 
         sch.set_scope(blocks.product, 0, "local")
         sch.reverse_compute_at(blocks.store, x, preserve_unit_loops=True)
-        for loop in (k_unrolled, i, j, *sch.get_loops(blocks.store)[-2:]):
+        if workload.norm:  # the threads of a block share out its rows
+            sch.set_scope(scales := sch.get_sblock("scales"), 0, "shared")
+            sch.compute_at(scales, tile, preserve_unit_loops=True)
+            _, row_y, row_x = sch.split(sch.get_loops(scales)[-1], [None, down, across])
+            sch.set_scope(squares := sch.get_sblock("squares"), 0, "local")
+            sch.compute_at(squares, row_x, preserve_unit_loops=True)
+            sch.bind(row_y, "threadIdx.y")
+            sch.bind(row_x, "threadIdx.x")
+        for loop in (k_unrolled, *pair, i, j, *sch.get_loops(blocks.store)[-2:]):
             sch.annotate(loop, "pragma_unroll", 1)
         sch.decompose_reduction(blocks.product, k_tile)
 
@@ -121,4 +131,5 @@ def _blocks(workload: Matmul, fixed: Decisions) -> int:
 
 def _shared_bytes(workload: Matmul, fixed: Decisions) -> int:
     padded = sum(max(fixed[side], 32) + 4 for side in ("tile_rows", "tile_columns"))
-    return padded * fixed["tile_depth"] * workload.accumulator.size
+    of_norm = fixed["tile_rows"] * workload.accumulator.size * bool(workload.norm)
+    return padded * fixed["tile_depth"] * len(workload.weight_names) * workload.accumulator.size + of_norm

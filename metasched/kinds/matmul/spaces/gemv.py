@@ -2,11 +2,10 @@
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
-from tvm.script import tirx as script
 
 from metasched.codegen.emit import (
     WARP,
@@ -27,11 +26,20 @@ from metasched.codegen.emit import (
     when,
 )
 from metasched.codegen.inputs import Input, Inputs
+from metasched.codegen.norm import sum_over_warp
 from metasched.codegen.output import Output
 from metasched.codegen.tile_scheduler import MAX_TILES, Tile
-from metasched.codegen.values import VECTOR_BYTES, load_words, pack, store_words, unpack
+from metasched.codegen.tir_math import inverse_rms
+from metasched.codegen.values import VECTOR_BYTES, global_address, load_words, pack, store_words, unpack
 from metasched.integers import ceil_div
-from metasched.kinds.matmul.spaces.gpu import epilogue_of, inputs_of, parameters_of
+from metasched.kinds.matmul.spaces.gpu import (
+    can_pair,
+    epilogue_of,
+    inputs_of,
+    parameters_of,
+    pdl_choices,
+    weights_of,
+)
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
@@ -57,6 +65,19 @@ class _Plan:
         return self.warps * WARP
 
     @property
+    def outputs(self) -> int:
+        return self.workload.m * self.columns
+
+    @property
+    def products(self) -> int:
+        return self.outputs * len(self.workload.weight_names)
+
+    @property
+    def sums(self) -> int:
+        """A thread's: for each weight a block's outputs, and then for a norm each row's squares."""
+        return self.products + self.workload.m * bool(self.workload.norm)
+
+    @property
     def blocks_a_matrix(self) -> int:
         return ceil_div(self.workload.n, self.columns)
 
@@ -67,13 +88,14 @@ def _vectors(workload: Matmul) -> int:
 
 class Gemv(Space):
     name = "gemv"
+    fuses = ("norm", "gate")
 
     def share(self, workload: Matmul, target: Target) -> float:
         if breaks_invariance(self.name, workload, target):
             return 0
         whole_vectors = workload.k * workload.in_type.size % VECTOR_BYTES == 0
         applies = target.sm >= 80 and workload.k_contiguous("b") and not workload.in_type.scaled
-        return 0.5 if applies and whole_vectors and workload.m <= _MAX_ROWS else 0
+        return 0.5 if applies and whole_vectors and can_pair(workload) and workload.m <= _MAX_ROWS else 0
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         sketches = []
@@ -83,7 +105,7 @@ class Gemv(Space):
                 choices = {
                     "columns": evenly(count for count in (1, 2, 4, 8) if count < 2 * workload.n),
                     "unroll": evenly(count for count in (1, 2, 4) if count <= rounds),
-                    "pdl": {0: 0.1, 1: 1.0, 2: 1.0} if target.sm >= 90 else {0: 1.0},
+                    "pdl": pdl_choices(workload, {0: 0.1, 1: 1.0, 2: 1.0}) if target.sm >= 90 else {0: 1.0},
                     "prefetch": evenly((0, 1) if target.sm >= 90 else (0,)),
                 }
                 sketches.append(Sketch({"warps": warps}, choices, min(warps, 4)))
@@ -93,15 +115,16 @@ class Gemv(Space):
         if breaks_invariance(self.name, workload, target):
             return OTHER_ORDER
         plan = _Plan(workload, **decisions)
-        if (plan.columns + workload.m) * plan.unroll > 24:
+        if (plan.columns * len(workload.weight_names) + workload.m) * plan.unroll > 24:
             return "the vectors in flight do not fit in registers"
         if plan.prefetch and not plan.pdl:
             return "there is nothing to prefetch behind without dependent launch"
         return "too many blocks" if workload.batch * plan.blocks_a_matrix > MAX_TILES else None
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
-        plan, inputs = _Plan(workload, **decisions), inputs_of(workload, k_major=True)
-        shared_bytes = plan.warps * workload.m * plan.columns * workload.accumulator.size
+        # Every block reads all of A anyway, so a norm needs no kernel of its own.
+        plan, inputs = _Plan(workload, **decisions), inputs_of(replace(workload, norm=None), k_major=True)
+        shared_bytes = plan.warps * plan.sums * workload.accumulator.size
         grid = Grid(
             workload.batch * plan.blocks_a_matrix, plan.threads, shared_bytes, dependent=bool(plan.pdl)
         )
@@ -114,30 +137,50 @@ class Gemv(Space):
 def _block(plan: _Plan, inputs: Inputs, thread: Thread) -> None:
     workload = plan.workload
     batch, first = thread.block // plan.blocks_a_matrix, thread.block % plan.blocks_a_matrix * plan.columns
+    sources = weights_of(workload, inputs)
     if plan.prefetch:
         with when(thread.index < tirx.min(plan.columns, workload.n - first)):
-            row = inputs.b.address(thread, batch, first + thread.index, 0)
-            ptx("cp.async.bulk.prefetch.L2.global", row, u32(min(_vectors(workload), 2048) * VECTOR_BYTES))
+            for source in sources:
+                row = source.address(thread, batch, first + thread.index, 0)
+                ptx(
+                    "cp.async.bulk.prefetch.L2.global", row, u32(min(_vectors(workload), 2048) * VECTOR_BYTES)
+                )
     await_previous_kernel(plan.pdl)
-    sums = registers("sums", workload.m * plan.columns, workload.accumulator.name)
-    with unrolled("i", workload.m * plan.columns) as index:
+    sums = registers("sums", plan.sums, workload.accumulator.name)
+    with unrolled("i", plan.sums) as index:
         assign(sums[index], 0)
 
     def load(source: Input, row: Expr, vector: Expr) -> list[Expr]:
         at = source.address(thread, batch, row, vector * (VECTOR_BYTES // source.size))
         return load_words("global", at, VECTOR_BYTES)
 
+    def add_products(total: Expr, left: list[Expr], right: list[Expr]) -> None:
+        assign(total, functools.reduce(operator.add, map(operator.mul, left, right), total))
+
+    def normalised(left: list[list[Expr]], vector: Expr) -> list[list[Expr]]:
+        """Times the norm's weights. Each row's scale is applied to its sums."""
+        words = load_words(
+            "global", global_address(thread.addresses["norm"], vector, VECTOR_BYTES), VECTOR_BYTES
+        )
+        factors = unpack(words, workload.in_type, len(left[0]))
+        for i, a in enumerate(left):
+            add_products(sums[plan.products + i], a, a)
+        return [[variable("x", x * factor) for x, factor in zip(a, factors, strict=True)] for a in left]
+
     def multiply(vectors: list[Expr]) -> None:
         columns = [tirx.min(first + j, workload.n - 1) for j in range(plan.columns)]
-        weights = [[load(inputs.b, column, vector) for column in columns] for vector in vectors]
+        weights = [
+            [load(source, column, vector) for source in sources for column in columns] for vector in vectors
+        ]
         count = VECTOR_BYTES // workload.in_type.size
         for vector, rows in zip(vectors, weights, strict=True):
             left = [unpack(load(inputs.a, i, vector), workload.in_type, count) for i in range(workload.m)]
-            for j, words in enumerate(rows):
+            left = normalised(left, vector) if workload.norm else left
+            for place, words in enumerate(rows):
+                weight, j = divmod(place, plan.columns)
                 right = unpack(words, workload.in_type, count)
                 for i, a in enumerate(left):
-                    total = sums[i * plan.columns + j]
-                    assign(total, functools.reduce(operator.add, map(operator.mul, a, right), total))
+                    add_products(sums[weight * plan.outputs + i * plan.columns + j], a, right)
 
     sweep = plan.threads * plan.unroll
     sweeps = _vectors(workload) // sweep
@@ -152,23 +195,30 @@ def _block(plan: _Plan, inputs: Inputs, thread: Thread) -> None:
 
 def _reduce_and_store(plan: _Plan, thread: Thread, sums: Any, batch: Expr, first: Expr) -> None:
     workload, dtype = plan.workload, plan.workload.accumulator
-    count = workload.m * plan.columns
+    count = plan.sums
 
     def slot(warp: Expr, index: Expr) -> Expr:
         return thread.shared + u32((warp * count + index) * dtype.size)
 
     with unrolled("i", count) as index:
         total = variable("total", sums[index])
-        for distance in (16, 8, 4, 2, 1):
-            assign(total, total + script.tvm_warp_shuffle_down(0xFFFFFFFF, total, distance, WARP, WARP))
+        sum_over_warp(total)
         with when(thread.lane == 0):
             store_words("shared", slot(thread.warp, index), pack([total], dtype), dtype.size)
     sync_block()
-    with when(thread.index < count):
-        parts = [load_words("shared", slot(warp, thread.index), dtype.size) for warp in range(plan.warps)]
-        total = functools.reduce(operator.add, (unpack(words, dtype, 1)[0] for words in parts))
+
+    def of_block(index: Expr) -> Expr:
+        parts = [load_words("shared", slot(warp, index), dtype.size) for warp in range(plan.warps)]
+        return functools.reduce(operator.add, (unpack(words, dtype, 1)[0] for words in parts))
+
+    with when(thread.index < plan.outputs):
+        totals = [of_block(thread.index + start) for start in range(0, plan.products, plan.outputs)]
         output = Output(
             epilogue_of(workload), thread, False, (workload.m, plan.blocks_a_matrix * plan.columns)
         )
         row, column = thread.index // plan.columns, first + thread.index % plan.columns
+        if workload.norm:
+            scale = variable("scale", inverse_rms(of_block(plan.products + row), workload.k, workload.norm))
+            totals = [each * scale for each in totals]
+        total = output.epilogue.gated(*totals) if workload.gate else totals[0]
         output.finish_and_write(Tile(batch, 0, first, thread.rows(workload.m)), [row], column, [[total]])

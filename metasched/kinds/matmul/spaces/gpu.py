@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.output import Epilogue
+from metasched.codegen.values import VECTOR_BYTES
 from metasched.integers import ceil_div
 from metasched.runtime.artifact import ROWS, WORKSPACE
 from metasched.target import Target
@@ -24,12 +25,33 @@ def inputs_of(workload: Matmul, k_major: bool | None = None, whole_vectors: bool
             run_time_rows=name == "a" and bool(workload.min_m),
         )
 
-    return Inputs.plan(source("a"), source("b"), k_major, whole_vectors)
+    norm = (workload.operands["norm"], workload.norm) if workload.norm else None
+    return Inputs.plan(source("a"), source("b"), k_major, whole_vectors, norm)
+
+
+def weights_of(workload: Matmul, inputs: Inputs) -> list[Input]:
+    """B, and after it the `up` of a gate."""
+    return [
+        inputs.b,
+        *[replace(inputs.b, stored=workload.operands[name]) for name in workload.weight_names[1:]],
+    ]
+
+
+def can_pair(workload: Matmul) -> bool:
+    """Whether the two weights of a gate, if it has one, can be read where they lie. Only B is ever copied."""
+    return not workload.gate or workload.operands["b"].rows_aligned(VECTOR_BYTES)
+
+
+def pdl_choices(workload: Matmul, weights: dict[int, float]) -> dict[int, float]:
+    """Constant weights are for chains of kernels. Timed alone, a kernel cannot show what overlap gains."""
+    return {pdl: weight for pdl, weight in weights.items() if pdl or not workload.constant}
 
 
 def epilogue_of(workload: Matmul) -> Epilogue:
     operands = tuple(workload.epilogue_operands)
-    return Epilogue(workload.steps, operands, workload.epilogue_type, workload.operands["c"])
+    return Epilogue(
+        workload.steps, operands, workload.epilogue_type, workload.operands["c"], gate=workload.gate
+    )
 
 
 def parameters_of(workload: Matmul, workspace_bytes: int) -> list[str]:

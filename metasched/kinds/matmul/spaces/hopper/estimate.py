@@ -58,7 +58,9 @@ def estimated_cycles(plan: Plan) -> float:
 
 def _exchange_cycles(plan: Plan, tiles: int) -> float:
     """The time to write one tile of sums and read the others."""
-    return _EXCHANGE_LATENCY + tiles * (_PART_LATENCY + plan.tile_m * plan.tile_n * 4 / _EXCHANGE_RATE)
+    return _EXCHANGE_LATENCY + tiles * (
+        _PART_LATENCY + plan.pairs * plan.tile_m * plan.tile_n * 4 / _EXCHANGE_RATE
+    )
 
 
 def _unshared_bytes(plan: Plan) -> float:
@@ -72,9 +74,9 @@ def _unshared_bytes(plan: Plan) -> float:
 
 def _slab_cycles(plan: Plan, neighbours: int) -> float:
     # A wgmma takes half a cycle a column, unless reading its operands takes longer.
-    instructions = 4 * plan.blocks * plan.layout.per_tile
-    reading = instructions * (16 + plan.tile_n / 4)
-    multiplying = max(instructions * plan.tile_n / 2, reading)
+    instructions = 4 * plan.wgmma_blocks * plan.layout.per_tile
+    reading = instructions * (16 + plan.wgmma_n / 4)
+    multiplying = max(instructions * plan.wgmma_n / 2, reading)
     if plan.promote:
         # Nothing multiplies while a consumer adds up its sums, unless another has work in flight.
         multiplying *= 1.15 if plan.layout.per_tile * neighbours > 1 else 1.5
@@ -99,12 +101,12 @@ def _store_cycles(plan: Plan) -> float:
     rate = _DIRECT_RATE / (1 + plan.swap)
     if plan.staging:
         rate = _STAGED_RATE * (0.4 if plan.swap else min(1, plan.store_row_bytes / ROW_BYTES)) ** 0.5
-    instructions = sum(2 if step.exact else 14 for step in workload.steps)
+    instructions = sum(2 if step.exact else 14 for step in workload.steps) + 8 * bool(workload.gate)
     storing = 100 + elements * (workload.out_type.size / rate + instructions / 128)
     if plan.split_k == 1:
         return storing
     return (
         storing / plan.split_k
         + _SPLIT_BARRIERS
-        + plan.tile_m * plan.tile_n * 4 / (_PEER_RATE * (1 + plan.push))
+        + plan.pairs * plan.tile_m * plan.tile_n * 4 / (_PEER_RATE * (1 + plan.push))
     )

@@ -1,6 +1,6 @@
 """Lists the tiles, clusters and uses of shared memory that could suit a workload."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
@@ -40,9 +40,9 @@ class _Tile:
 
 
 def geometries(
-    workload: Matmul, target: Target, inputs: Inputs, plan_type: type[Plan] = Plan
+    workload: Matmul, target: Target, inputs: Inputs, plan_type: type[Plan] = Plan, swaps: Sequence[int] = ()
 ) -> Iterator[Plan]:
-    in_order, cores, tiles = order_is_fixed(workload), target.cores, list(_tiles(workload))
+    in_order, cores, tiles = order_is_fixed(workload), target.cores, list(_tiles(workload, swaps))
     splits = [1] if in_order else _SPLITS
 
     def guess(tile: _Tile, parts: int) -> float:
@@ -56,7 +56,7 @@ def geometries(
     # The largest tiles may not fit in registers, so they set no standard.
     floor, small = (
         least_cycles(workload, target),
-        [t for t in tiles if t.layout.tile_m * t.tile_n <= 128 * 128],
+        [t for t in tiles if t.layout.tile_m * t.tile_n * len(workload.weight_names) <= 128 * 128],
     )
     limit = _HOPELESS * min(
         guess(tile, parts) for tile in small for parts in splits if parts == 1 or tile.count * parts <= cores
@@ -71,9 +71,10 @@ def geometries(
             yield from _arrangements(workload, target, inputs, tile, hopeful, plan_type)
 
 
-def _tiles(workload: Matmul) -> Iterator[_Tile]:
+def _tiles(workload: Matmul, swaps: Sequence[int]) -> Iterator[_Tile]:
     slabs = ceil_div(workload.k * workload.in_type.size, ROW_BYTES)
-    for swap in (0, 1) if _worth_swapping(workload) else (0,):
+    pairs = len(workload.weight_names)
+    for swap in swaps or ((0, 1) if _worth_swapping(workload) else (0,)):
         height, width = (workload.n, workload.m) if swap else (workload.m, workload.n)
         # Of the widths that need equally many tiles: the narrowest multiples of 8 and 16, and those of 64,
         # whose stores fill whole lines.
@@ -81,10 +82,11 @@ def _tiles(workload: Matmul) -> Iterator[_Tile]:
         for candidates in (range(256, 0, -8), (*range(256, 16, -16), 24, 16, 8)):
             widths.update({ceil_div(width, tile_n): tile_n for tile_n in candidates}.values())
         for tile_n, layout in product(sorted(widths), _CONSUMER_LAYOUTS):
-            if layout.tile_m - WGMMA_ROWS < height:
+            rows, columns = (layout.tile_m * pairs, tile_n) if swap else (layout.tile_m, tile_n * pairs)
+            if layout.tile_m - WGMMA_ROWS < height and columns <= 256:
                 count = workload.batch * ceil_div(height, layout.tile_m) * ceil_div(width, tile_n)
                 # A small tile is bound by its loads, and not by the tensor cores.
-                slab = max(layout.tile_m * tile_n / 32, 1.4 * (min(layout.tile_m, height) + tile_n))
+                slab = max(rows * columns / 32, 1.4 * (min(rows, height * pairs**swap) + columns))
                 yield _Tile(swap, layout, tile_n, count, slabs * slab)
 
 

@@ -28,8 +28,8 @@ from metasched.codegen.held_vectors import hold_vectors
 from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline, barrier_bytes
 from metasched.codegen.hopper.split_k import PulledSum, PushedSum
 from metasched.codegen.hopper.tma import L2Prefetcher, TmaLoader, evict_first_policy, input_map, output_map
-from metasched.codegen.hopper.wgmma import MainLoop, Promotion, SharedOperand
-from metasched.codegen.output import Output
+from metasched.codegen.hopper.wgmma import MainLoop, PairedOperand, Promotion, SharedOperand
+from metasched.codegen.output import Epilogue, Output
 from metasched.codegen.stores import (
     OUTPUT_MAP,
     TRANSPOSED_ROW_BYTES,
@@ -56,7 +56,9 @@ def _scheduler(plan: Plan, thread: Thread) -> PersistentScheduler:
 def _split_sum(plan: Plan, thread: Thread) -> PulledSum | None:
     if plan.push:
         barrier = thread.shared + u32(plan.barriers_offset + barrier_bytes(plan.stages))
-        return PushedSum(thread, plan.split_k, plan.layout.threads, barrier, plan.tile_m, plan.tile_n)
+        return PushedSum(
+            thread, plan.split_k, plan.layout.threads, barrier, plan.pairs * plan.tile_m, plan.tile_n
+        )
     return PulledSum(thread, plan.split_k, plan.layout.threads) if plan.split_k > 1 else None
 
 
@@ -88,6 +90,10 @@ class Block:
             maps[OUTPUT_MAP] = output_map(c, plan.tile_n, bool(workload.min_m), box)
         return maps
 
+    @staticmethod
+    def parameters(plan: Plan) -> list[str]:
+        return parameters_of(plan.workload, plan.workspace_bytes)
+
     def run(self, maps: list[str]) -> None:
         # A whole cluster leaves together, so no barrier waits for it.
         with when(self.scheduler.has_work):
@@ -106,7 +112,7 @@ class Block:
         with when(thread.warp == 0), one_lane():
             if self.split_sum:
                 self.split_sum.initialise()
-            self.pipeline.initialise(plan.layout.per_tile, take_turns=bool(plan.pingpong or plan.skew))
+            self.pipeline.initialise(plan.layout.per_tile, bool(plan.pingpong or plan.skew), plan.writers)
         if plan.cluster.multicast > 1:
             sync_cluster("relaxed")  # `initialise` ends with its own fence
         sync_block()
@@ -118,20 +124,53 @@ class Block:
         with when(self.thread.warp == self.producer_warp), one_lane():
             loader = self._loader()
             prefetcher = L2Prefetcher(loader, plan.tiling)
+            done = self._start_loading(loader)
+            with self.scheduler.each() as work:
+                first, steps = work.first_step + done, work.steps - done
+                with loop("step", steps) as step:
+                    pipeline.acquire()
+                    loader.load(work.tile, first + step, pipeline.stage, pipeline.full(pipeline.stage))
+                    pipeline.advance()
+                    if plan.lookahead:
+                        with when(step + plan.prefetch < steps):
+                            prefetcher.request_step(work.tile, first + step + plan.prefetch)
+                if plan.preload:
+                    assign(done, 0)
+            if plan.cluster.multicast > 1:
+                pipeline.drain()
+        self._assist()
+        if self.split_sum:
+            self.split_sum.stand_by()
+
+    def _start_loading(self, loader: TmaLoader) -> Expr:
+        """Waits for the previous kernel. Returns how many steps of the first tile are on their way."""
+        plan, pipeline = self.plan, self.pipeline
+        if not plan.preload:
             if plan.prefetch and not plan.early:
                 self._prefetch(loader)
             await_previous_kernel(plan.pdl)
-            with self.scheduler.each() as work, loop("step", work.steps) as step:
-                pipeline.acquire()
-                loader.load(work.tile, work.first_step + step, pipeline.stage, pipeline.full(pipeline.stage))
-                pipeline.advance()
-                if plan.lookahead:
-                    with when(step + plan.prefetch < work.steps):
-                        prefetcher.request_step(work.tile, work.first_step + step + plan.prefetch)
-            if plan.cluster.multicast > 1:
-                pipeline.drain()
-        if self.split_sum:
-            self.split_sum.stand_by()
+            return 0
+        weights = [load for load in loader.loads if load.axis != plan.swap]
+        activations = [load for load in loader.loads if load.axis == plan.swap]
+        first = self.scheduler.first()
+        done = variable("preloaded", tirx.min(min(plan.preload, plan.stages), first.steps))
+        with loop("step", done) as step:
+            pipeline.acquire()
+            loader.load(first.tile, first.first_step + step, step, pipeline.full(step), weights)
+            pipeline.advance()
+        if plan.prefetch:
+            count = tirx.min(plan.prefetch, first.steps - done)
+            L2Prefetcher(loader, plan.tiling).request_steps(first.tile, first.first_step + done, count)
+        await_previous_kernel(plan.pdl)
+        with loop("step", done) as step:
+            loader.load(first.tile, first.first_step + step, step, pipeline.full(step), activations)
+        return done
+
+    def _assist(self) -> None:
+        """What the other warps of the producer's warpgroup do."""
+
+    def _epilogue(self) -> Epilogue:
+        return epilogue_of(self.plan.workload)
 
     def _loader(self) -> TmaLoader:
         return TmaLoader(self.thread, self.plan.stage, [load for load, _ in self.plan.loads])
@@ -148,7 +187,7 @@ class Block:
         consumer = thread.warp // 4
         first_row = plan.layout.first_row(consumer)
         main_loop = self._main_loop(first_row)
-        epilogue = epilogue_of(plan.workload)
+        epilogue = self._epilogue()
         output = Output(
             epilogue.lean() if plan.lean_epilogue else epilogue,
             thread,
@@ -166,11 +205,12 @@ class Block:
             output.prefetch(work.tile, plan.tile_m, plan.tile_n, thread.index % workers, workers)
             mine = work.tile.moved(first_row).moved(thread.warp % 4 * FRAGMENT_ROWS)
             holds = plan.lean_epilogue and not self.split_sum
-            held = hold_vectors(output, mine, main_loop.sums[0]) if holds else {}
+            held = hold_vectors(output, mine, self._as_stored(main_loop.sums[0])) if holds else {}
             if plan.stream_k:
                 # Otherwise the compiler keeps the last tile's sums alive, and runs out of registers.
                 main_loop.sums[0].clear()
             (sums,) = self._multiply_in_turn(main_loop, work, consumer, turn)
+            sums = self._as_stored(sums)
             with self._completed(sums, work):
                 if self.split_sum:
                     self.split_sum.finish_and_write(sums, output, mine)
@@ -181,6 +221,9 @@ class Block:
         if staged:
             staged.wait()  # shared memory must outlive TMA's reads of it
 
+    def _as_stored(self, sums: Fragments) -> Fragments:
+        return sums.in_pairs(side_by_side=not self.plan.swap) if self.plan.workload.gate else sums
+
     def _completed(self, sums: Fragments, work: Work) -> AbstractContextManager[None]:
         """Where clusters share a tile, only the one that sums its last steps stores it."""
         thread, exchange = self.thread, self.plan.exchange
@@ -190,10 +233,14 @@ class Block:
 
     def _main_loop(self, first_row: Expr) -> MainLoop:
         plan, workload = self.plan, self.plan.workload
-        a = SharedOperand(self.thread, plan.stage, "rows", first_row)
+        a = (PairedOperand if workload.gate and plan.swap else SharedOperand)(
+            self.thread, plan.stage, "rows", first_row
+        )
         b = SharedOperand(self.thread, plan.stage, "columns")
         promotion = Promotion(plan.promote) if plan.promote else None
-        return MainLoop(self.pipeline, a, [b], plan.blocks, workload.product_type, workload.k, promotion)
+        return MainLoop(
+            self.pipeline, a, [b], plan.wgmma_blocks, workload.product_type, workload.k, promotion
+        )
 
     def _multiply_in_turn(
         self, main_loop: MainLoop, work: Work, consumer: Expr, turn: Expr
@@ -237,7 +284,7 @@ def hopper_program(plan: Plan, name: str, block: type[Block] = Block) -> Program
         blocks_per_sm=plan.blocks_per_sm,
         dependent=bool(plan.pdl),
     )
-    parameters = parameters_of(plan.workload, plan.workspace_bytes)
+    parameters = block.parameters(plan)
     kernel = build_kernel(grid, parameters, list(maps), lambda thread: block(plan, thread).run(list(maps)))
     functions = {**plan.inputs.copy_kernels(name, plan.pdl, bool(plan.block_copy)), name: kernel}
     return Program(functions, "tirx", maps, plan.workspace_bytes)

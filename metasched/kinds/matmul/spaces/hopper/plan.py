@@ -1,6 +1,6 @@
 """A Hopper kernel's decisions, what follows from them, and the hardware's limits on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from metasched.codegen.emit import WARP
@@ -21,6 +21,7 @@ from metasched.codegen.stores import plain_staging_columns, staging_row_bytes, t
 from metasched.codegen.stream_k import most_parts
 from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div, round_up
+from metasched.kinds.matmul.spaces.gpu import weights_of
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
 from metasched.target import Target
 from metasched.workload import Matmul
@@ -75,6 +76,7 @@ class Plan:
     store_columns: int = 0  # the width of unswizzled or transposing staging buffers
     block_copy: int = 0  # the copy kernel transposes blocks in registers
     global_split: int = 1  # clusters that each sum a part of K, and add up through the workspace
+    preload: int = 0  # stages that get their constant weights while the previous kernel still runs
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -105,13 +107,35 @@ class Plan:
         """With `trim`, `wgmma` reads past them into whatever follows, for rows of C that are never stored."""
         return round_up(self.workload.m, 8 * self.cluster_columns) if self.trim else self.tile_m
 
+    @property
+    def pairs(self) -> int:
+        """The sums for each element of C. A gate's two weights lie one below the other in a stage."""
+        return len(self.workload.weight_names)
+
+    @property
+    def wgmma_blocks(self) -> int:
+        return self.blocks * (self.pairs if self.swap else 1)
+
+    @property
+    def wgmma_n(self) -> int:
+        return self.tile_n * (1 if self.swap else self.pairs)
+
+    @property
+    def thread_sums(self) -> int:
+        return self.wgmma_blocks * self.wgmma_n // 2
+
+    @property
+    def writers(self) -> int:
+        """The threads whose arrival makes a stage full."""
+        return 1
+
     @cached_property
     def stage(self) -> Stage:
         rows, columns = (self.inputs.b, self.inputs.a) if self.swap else (self.inputs.a, self.inputs.b)
         return Stage(
             {
-                "rows": SharedTile(rows, self.loaded_rows, self.tile_k),
-                "columns": SharedTile(columns, self.tile_n, self.tile_k),
+                "rows": SharedTile(rows, self.loaded_rows * self.wgmma_blocks // self.blocks, self.tile_k),
+                "columns": SharedTile(columns, self.wgmma_n, self.tile_k),
             }
         )
 
@@ -123,10 +147,20 @@ class Plan:
         )
         # Blocks side by side need the same rows, and blocks above each other the same columns.
         sharers = (self.cluster_columns, self.cluster_rows)
-        return [
-            (TmaLoad(name, axis, sharers[axis], evict_first=axis == streamed), tiles[axis])
-            for axis, name in enumerate(self.stage.buffers)
-        ]
+        found = []
+        for axis, (name, tile) in enumerate(self.stage.buffers.items()):
+            paired = self.workload.gate and axis != self.swap
+            sources = weights_of(self.workload, self.inputs) if paired else [tile.source]
+            for part, source in enumerate(sources):
+                load = TmaLoad(name, axis, sharers[axis], axis == streamed, part, len(sources))
+                found.append(
+                    (load, replace(tile, source=source, extent=tile.extent // 2) if paired else tile)
+                )
+        return found
+
+    @property
+    def can_preload(self) -> bool:
+        return self.workload.constant and self.inputs.b.stored.name == "b"  # and not a copy
 
     @cached_property
     def steps(self) -> int:
@@ -167,9 +201,9 @@ class Plan:
 
     @property
     def staging_offset(self) -> int:
-        partial_sums = self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
+        partial_sums = self.pairs * self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
         if self.push:
-            partial_sums = pushed_bytes(self.tile_m, self.tile_n, self.split_k)
+            partial_sums = pushed_bytes(self.pairs * self.tile_m, self.tile_n, self.split_k)
         overrun = max(0, self.tile_m - self.loaded_rows - self.tile_n * self.slabs) * ROW_BYTES
         return round_up(max(self.stages * self.stage_bytes + overrun, partial_sums), 1024)
 
@@ -216,7 +250,7 @@ class Plan:
     def exchange(self) -> Exchange | None:
         if not self.stream_k and self.global_split == 1:
             return None
-        sums = (self.layout.threads, self.blocks * self.tile_n // 2, self.workload.accumulator)
+        sums = (self.layout.threads, self.thread_sums, self.workload.accumulator)
         return Exchange(self.inputs.workspace_bytes, self.clusters * self.cluster.size, *sums)
 
     @property
@@ -229,8 +263,7 @@ class Plan:
 
     @property
     def registers_needed(self) -> int:
-        sums = self.blocks * self.tile_n // 2
-        return sums * (2 if self.promote else 1) + _WORKING_REGISTERS
+        return self.thread_sums * (2 if self.promote else 1) + _WORKING_REGISTERS
 
     @property
     def registers_at_launch(self) -> int:
@@ -267,7 +300,7 @@ class Plan:
         widest, step = (
             (256, 8) if self.workload.accumulator.is_float else (224, 8 if self.tile_n <= 32 else 16)
         )
-        if self.tile_n > widest or self.tile_n % step:
+        if self.wgmma_n > widest or self.tile_n % step:
             return "wgmma has no such width"
         for load, tile in self.loads:
             if tile.box_rows % (8 * load.sharers):
@@ -276,7 +309,7 @@ class Plan:
                 return "a TMA box has at most 256 rows"
         if self.registers_needed > (self.register_split or (0, self.registers_at_launch))[1]:
             return "the sums do not fit in registers"
-        if self.tile_n // 2 + _WORKING_REGISTERS > self.registers_at_launch:
+        if self.wgmma_n // 2 + _WORKING_REGISTERS > self.registers_at_launch:
             return "ptxas wants one instruction to fit the registers at launch, whatever `setmaxnreg` adds"
         if self.shared_bytes > self.shared_limit:
             return "the stages do not fit in shared memory"
@@ -303,6 +336,10 @@ class Plan:
             return "there are no rows to leave out"
         if order_is_fixed(self.workload) and not self.sums_in_order:
             return OTHER_ORDER
+        if self.preload and not (self.can_preload and self.pdl):
+            return "only constant weights may be loaded before the previous kernel ends"
+        if self.preload and (self.early or self.lookahead):
+            return "after loading ahead, the requests into L2 start at a later step"
         if self.early and not self.prefetch:
             return "there is nothing to request early"
         if self.order.count * self.cluster.size > MAX_TILES:

@@ -13,7 +13,7 @@ from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stores import tma_can_store
 from metasched.codegen.tile_scheduler import group_choices
 from metasched.integers import ceil_div
-from metasched.kinds.matmul.spaces.gpu import inputs_of, tiling_features
+from metasched.kinds.matmul.spaces.gpu import can_pair, inputs_of, pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.hopper.estimate import estimated_cycles, least_cycles
 from metasched.kinds.matmul.spaces.hopper.geometries import geometries, variants
 from metasched.kinds.matmul.spaces.hopper.kernel import hopper_program
@@ -31,14 +31,16 @@ _NO_DECISIONS = ("workload", "target", "inputs")
 
 class Hopper(Space):
     name = "hopper"
+    fuses: ClassVar[tuple[str, ...]] = ("norm", "gate")
     defaults: ClassVar[Decisions] = dict.fromkeys(
-        ("stream_k", "push", "trim", "early", "lean_epilogue", "store_columns", "block_copy"), 0
+        ("stream_k", "push", "trim", "early", "lean_epilogue", "store_columns", "block_copy", "preload"), 0
     ) | {"global_split": 1}
 
     def share(self, workload: Matmul, target: Target) -> float:
         dtype = workload.product_type
         # wgmma exists on sm_90a alone, and has no float64 form.
-        return float(target.arch == "sm_90a" and dtype.tensor_core_sm is not None and dtype.size < 8)
+        has_wgmma = target.arch == "sm_90a" and dtype.tensor_core_sm is not None and dtype.size < 8
+        return float(has_wgmma and can_pair(workload))
 
     def plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
         return Plan(workload, target, _inputs(workload), **decisions)
@@ -116,7 +118,7 @@ def sketch_of(plan: Plan, weight: float) -> Sketch:
         "stages": {count: 0.25 for count in (plan.stages * 3 // 4, 4) if 3 <= count < plan.stages}
         | {plan.stages: 1.0},
         "group": group_choices(order.rows, order.columns, plan.resident_clusters),
-        "pdl": {0: 0.5, 1: 1.0, 2: 0.5},
+        "pdl": pdl_choices(workload, {0: 0.5, 1: 1.0, 2: 0.5}),
         # A few steps cover the time to set up. More pay where many blocks wait for the same cold data.
         "prefetch": {min(count, steps): 0.1 if read_once else 0.4 for count in (plan.stages, 12)}
         | {min(count, steps): weight for count, weight in ((0, 0.4), (4, 0.3), (1, 0.5), (2, 1.0))},
@@ -125,6 +127,10 @@ def sketch_of(plan: Plan, weight: float) -> Sketch:
         "l2_promotion": {128: 1.0, 256: 0.6},
         "stream_input": {0: 1.0, 1: 1.0 if read_once else 0.2},
     }
+    if plan.can_preload:
+        del choices["early"], choices["lookahead"]
+        choices["preload"] = {min(4, plan.stages): 0.4} | {plan.stages: 1.0}
+        choices["prefetch"] = {min(count, steps): 0.5 for count in (plan.stages, 4)} | {0: 1.0}
     if plan.staging and tma_can_store(workload.operands["c"]):
         # A line that two tiles share would go to memory half written.
         choices["stream_output"] = {0: 1.0, 1: 1.0 if workload.operands["c"].rows_aligned(ROW_BYTES) else 0.1}

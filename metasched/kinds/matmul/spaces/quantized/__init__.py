@@ -24,7 +24,8 @@ class CpuPackedScaled(CpuPacked):
     quantized = True
 
     def share(self, workload: Matmul, target: Target) -> float:
-        return super().share(workload, target) * _scaled(workload)
+        # It also decodes packed weights where `cpu_decode` cannot serve.
+        return super().share(workload, target) * (_scaled(workload) or bool(workload.fusions))
 
 
 class CpuDotScaled(CpuDot):
