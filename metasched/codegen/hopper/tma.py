@@ -69,6 +69,25 @@ def evict_first_policy() -> Expr:
     return ptx_value("createpolicy.fractional.L2::evict_first.b64", "uint64")
 
 
+def load_box(
+    destination: Expr,
+    tensor_map: Expr,
+    place: Sequence[Expr],
+    barrier: Expr,
+    sharers: int = 1,
+    policy: Expr = None,
+) -> None:
+    """`place` runs from the innermost dimension. The box lands in all `sharers` blocks of the cluster."""
+    instruction, extra = _LOAD, []
+    if sharers > 1:
+        instruction += ".multicast::cluster"
+        extra.append(cast(2**sharers - 1, "uint16"))
+    if policy is not None:
+        instruction += ".L2::cache_hint"
+        extra.append(policy)
+    ptx(instruction, destination, tensor_map, *map(i32, place), barrier, *extra)
+
+
 class TmaLoader:
     """TMA fills in zeros past every edge, so the main loop needs no edge cases."""
 
@@ -90,23 +109,10 @@ class TmaLoader:
 
     def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, only: Sequence[TmaLoad] = ()) -> None:
         for load in only or self.loads:
-            instruction, extra = _LOAD, []
-            if load.sharers > 1:
-                instruction += ".multicast::cluster"
-                extra.append(cast(2**load.sharers - 1, "uint16"))
-            if load.evict_first:
-                instruction += ".L2::cache_hint"
-                extra.append(self.policies[load])
+            tensor_map, policy = self.thread.addresses[load.map_name], self.policies.get(load)
             for offset, coordinates in self.boxes(load, tile, step):
                 destination = self.thread.shared + u32(stage * self.stage.byte_count + offset)
-                ptx(
-                    instruction,
-                    destination,
-                    self.thread.addresses[load.map_name],
-                    *coordinates,
-                    barrier,
-                    *extra,
-                )
+                load_box(destination, tensor_map, coordinates, barrier, load.sharers, policy)
 
 
 @dataclass(frozen=True)
