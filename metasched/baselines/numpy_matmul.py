@@ -46,7 +46,7 @@ def array_at(address: int, operand: Operand) -> Any:
 def inputs_of(workload: Matmul, arrays: Mapping[str, Any]) -> list[Any]:
     """A as [M,K], then B and any `up` as [K,N], however they are stored. Block scales make scaled copies."""
     names = ("a", *workload.weight_names)
-    if workload.scaling == "block":
+    if workload.scaling == "block" and not workload.weights:
         of_weights = (arrays[f"scale_{name}"].repeat(SCALE_BLOCK, axis=-2) for name in names[1:])
         by_row = arrays["scale_a"], *(each[..., : workload.n, :] for each in of_weights)
         a, *weights = (

@@ -18,6 +18,7 @@ from metasched.codegen.emit import (
     assign,
     await_previous_kernel,
     build_kernel,
+    cpu_loop,
     loop,
     ptx_value,
     sync_block,
@@ -25,7 +26,7 @@ from metasched.codegen.emit import (
     variable,
     when,
 )
-from metasched.codegen.inputs import Input
+from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.values import (
     VECTOR_BYTES,
     global_address,
@@ -76,6 +77,16 @@ def rounded(x: Expr, scale: Expr, inverse: Expr) -> Expr:
     subnormal = tirx.nearbyint(y * 512.0) * tirx.const(2.0**-9, "float32")
     code = tirx.Select(size_bits(y) < u32(_BIAS - 6 << _FRACTION), subnormal, normal)
     return tirx.Select(size_bits(x) < u32(_INFINITY), code * scale, x - x)
+
+
+def round_in_place(buffer: Any, first: Expr, count: int) -> None:
+    """On a CPU: one group of float32 values in a buffer."""
+    largest = variable("largest", u32(0))
+    with cpu_loop(count) as index:
+        assign(largest, tirx.max(largest, size_bits(buffer[first + index])))
+    scale, inverse = (variable("scale", each) for each in scale_for(largest))
+    with cpu_loop(count) as index:
+        assign(buffer[first + index], rounded(buffer[first + index], scale, inverse))
 
 
 def fp8_words(values: list[Expr]) -> list[Expr]:
@@ -208,6 +219,16 @@ class Rounding:
             at = global_address(global_address(thread.addresses[WORKSPACE], self.scales_offset, 1), index, 4)
             with when(mine):
                 store_words("global", at, [tirx.reinterpret("uint32", scale)], 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedInputs(Inputs):
+    """Their A is what `rounding` leaves in the workspace, or a copy of that."""
+
+    rounding: Rounding
+
+    def copy_kernels(self, name: str, pdl: int, in_blocks: bool = False) -> dict[str, Any]:
+        return {f"{name}_round": self.rounding.kernel(pdl)} | super().copy_kernels(name, pdl, in_blocks)
 
 
 def _largest(values: list[Expr]) -> Expr:

@@ -32,6 +32,7 @@ class Matmul(Workload):
     elements between stored rows, and `stride_*` those between the matrices of a batch; None is dense.
     With `min_m`, a kernel takes any M from there to `m` at run time, and is timed at `m`.
     `weights` names the format of a packed B, and `scaling` says what shares a scale in an fp8 product.
+    With both, a 16-bit A is rounded to fp8 on the way in.
     With `invariant`, a row's bits depend neither on M nor on the other rows, whichever kernel wins.
     `gate` names an activation: the product becomes `gate(A @ B) * (A @ up)`, where `up` is stored as B is.
     `norm` is the epsilon of an RMSNorm of A's rows, whose weights are the operand `norm`.
@@ -264,6 +265,11 @@ class Matmul(Workload):
     @property
     def quantized(self) -> bool:
         return bool(self._quantization())
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether a kernel rounds A to fp8, with scales of its own, before it multiplies."""
+        return bool(self.weights) and self.scaling != "tensor"
 
     @property
     def fusions(self) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from metasched.workload.operand import ROWS, Operand, OperandRole
 
 SCALINGS = ("tensor", "row", "block")
 SCALE_BLOCK = 128  # along K for A, and along N and K for B
+# With these weights, 16-bit activations are rounded to fp8 on the way in.
+ROUNDED_WITH = {"row": "fp8", "block": "fp8:b128"}
 LARGEST_FP8 = 448
 LEAST_SCALE_EXPONENT = -100  # of the scale of rounded activations, which a group of zeros has
 
@@ -25,9 +27,12 @@ def checked_quantization(product: _Product) -> tuple[str | None, str]:
     scaling = str(product.scaling or "tensor").strip().lower()
     if scaling not in SCALINGS:
         raise InputError(f"unknown scaling {product.scaling!r}; use one of {', '.join(SCALINGS)}")
-    if scaling != "tensor" and not product.in_type.scaled:
-        raise InputError(f"scaling {scaling} is for dtype fp8, not {product.dtype}")
     weights = None if product.weights in (None, "") else format_of(product.weights).name
+    if scaling != "tensor" and not product.in_type.scaled and weights != ROUNDED_WITH[scaling]:
+        raise InputError(
+            f"scaling {scaling} is for dtype fp8, not {product.dtype}; or give weights "
+            f"{ROUNDED_WITH[scaling]}, and 16-bit activations are rounded to fp8 on the way in"
+        )
     if weights is None and scaling == "tensor":
         return weights, scaling
     subject = f"{weights} weights need" if weights else f"scaling {scaling} needs"

@@ -70,7 +70,7 @@ def assert_close(workload, result, expected):
         np.testing.assert_array_equal(result, expected.astype(np.int64).astype(out.numpy))
         return
     inner = max(workload.accumulator.epsilon, workload.epilogue_type.epsilon) * 32
-    if workload.product_type.product_digits:
+    if workload.product_type.product_digits or workload.rounds_activations:
         inner = 2.0**-8
     if any(step.startswith("cast") for step in workload.epilogue):
         inner = 2.0**-6

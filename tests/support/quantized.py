@@ -49,6 +49,15 @@ def draw_weight(name, n, k, seed=0):
     return metasched.pack(name, **parts), values
 
 
+def by_nearest_code(x, width):
+    """Activations rounded to fp8, group by group."""
+    found = x.astype(float)
+    for group in (row[first : first + width] for row in found for first in range(0, len(row), width)):
+        scale = next(2.0**power for power in range(-100, 128) if np.abs(group).max() <= 448 * 2.0**power)
+        group[:] = (group / scale).astype(ml_dtypes.float8_e4m3fn).astype(float) * scale
+    return found
+
+
 def ragged_k(name):
     """Several steps of the packing, and part of another where the format allows that."""
     return 384 + GROUPS.get(name, 11) % 128
@@ -61,6 +70,8 @@ def assert_computes_quantized(kernel, seed=0):
         workload = kernel.workload.at(m)
         n, k, arrays = workload.n, workload.k, make_operands(workload, seed)
         values = dict(arrays)
+        if workload.rounds_activations:
+            values["a"] = by_nearest_code(arrays["a"], 128 if workload.scaling == "block" else k)
         if workload.weights:
             for place, name in enumerate(workload.weight_names):
                 arrays[name], values[name] = draw_weight(workload.weights, n, k, seed + place)

@@ -20,7 +20,7 @@ _MOST_INTEGER_FLOPS = 2**30
 
 def default_calls(workload: Matmul, target: Target) -> list[VendorCall]:
     if workload.weights:
-        calls = default_calls(replace(workload, weights=None), target)
+        calls = default_calls(replace(workload, weights=None, scaling=None), target)
         return [replace(call, name=f"{call.name} on decoded weights") for call in calls]
     if target.kind == "cpu":
         practical = workload.in_type.is_float or workload.flops <= _MOST_INTEGER_FLOPS

@@ -13,7 +13,7 @@ import numpy as np
 
 from metasched.baselines.numpy_matmul import NumpyMath
 from metasched.measure.cases import Case, Draw, Verdict
-from metasched.workload import Matmul, Operand, OperandRole, Step
+from metasched.workload import Matmul, Operand, OperandRole, Step, dtype_of
 from metasched.workload.epilogue import gate_steps
 
 _DEVIATIONS = 6  # that a sum of random terms stays within
@@ -79,7 +79,8 @@ def random_case(workload: Matmul, tensor_cores: bool) -> Case:
         return Draw(127 if workload.out_type.is_float else 2**dtype.digits - 1, True, dtype.signed)
 
     draws = {name: draw(operand) for name, operand in workload.operands.items()}
-    k, accumulator, products = workload.k, workload.accumulator, workload.product_type
+    k, accumulator = workload.k, workload.accumulator
+    products = dtype_of("fp8") if workload.rounds_activations else workload.product_type
     largest = draws["a"].limit ** 2 * (2 * math.sqrt(k) + 1 if workload.in_type.signed else k)
     # K roundings of a sum of size sqrt(K) that cancel like a random walk.
     error = 4 * accumulator.epsilon * (k + 4)

@@ -20,6 +20,7 @@ from metasched.kinds.matmul.cases import (
     wrong_elements,
 )
 from metasched.kinds.matmul.cpu_reference import draw_values, reference
+from metasched.kinds.matmul.drawn_activations import drawn_activations
 from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import POISON, Case, Verdict
 from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded, placed_for
@@ -52,6 +53,9 @@ class _Fixture:
             if packing := workload.operands[name].packed:
                 guarded.array[...] = (weights := drawn_weights(packing, case, name)).words
                 values[name] = weights.values[None]
+            elif name == "a" and workload.rounds_activations:
+                guarded.array[...] = (drawn := drawn_activations(workload, case)).stored[:, : workload.k]
+                values[name] = drawn.rounded[None]
             elif name != "c" or workload.accumulate:
                 guarded.array[...] = draw_values(random, case.draws[name], guarded.array.shape)
                 if mirror := case.draws[name].mirror:

@@ -21,6 +21,7 @@ from metasched.kinds.matmul.cases import (
     stray_writes,
     wrong_elements,
 )
+from metasched.kinds.matmul.drawn_activations import drawn_activations
 from metasched.kinds.matmul.drawn_weights import drawn_weights
 from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
 from metasched.measure.gpu_timer import GpuClock, GpuTimer
@@ -109,6 +110,9 @@ class GpuHarness:
         if operand.packed:
             self._upload(drawn_weights(operand.packed, case, name).words, address)
             return
+        if name == "a" and self._workload.rounds_activations:
+            self._upload(drawn_activations(self._workload, case).stored.ravel()[: operand.span], address)
+            return
         scale = operand.role is OperandRole.SCALE
         kernel = "fill_input" if name in INPUTS else "fill_scale" if scale else "fill_output"
         seed = c_uint64(case.seed * 1000 + list(case.draws).index(name))
@@ -148,7 +152,7 @@ class GpuHarness:
         tiles = workload.batch * ceil_div(workload.m, 64) * ceil_div(workload.n, 64)
 
         def scales(name: str) -> View:
-            scaled = workload.scaling == "block"
+            scaled = workload.scaling == "block" and not workload.weights
             return (
                 View.of(workload.operands[f"scale_{name}"], addresses[f"scale_{name}"]) if scaled else View()
             )
@@ -160,6 +164,10 @@ class GpuHarness:
                 values = drawn_weights(operand.packed, case, name).values
                 self._upload(values, address := briefly.allocate(values.nbytes))
                 operand = Operand.dense(name, DTYPES["float32"], values.shape)
+            elif workload.rounds_activations:
+                values = drawn_activations(workload, case).rounded
+                self._upload(values, address := briefly.allocate(values.nbytes))
+                operand = Operand.dense(name, operand.dtype, values.shape)
             return [View.of(operand, address, workload.transposed(name)), scales(name)]
 
         with DeviceMemory() as briefly:

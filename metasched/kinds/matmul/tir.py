@@ -136,7 +136,7 @@ def _quantized_input(workload: Matmul, buffers: dict[str, Any], name: str, acros
     if operand.packed:
         return PackedTile(operand.packed, buffers[name], across // TILE_ROWS).weight(across % TILE_ROWS, k)
     value = widened(buffers[name][operand.offset(0, across, k)], workload.in_type)
-    if workload.scaling != "block":
+    if workload.scaling != "block" or workload.weights:  # no schedule can round A; its spaces do that first
         return value
     scales, row = workload.operands[f"scale_{name}"], across if name == "a" else across // SCALE_BLOCK
     return value * buffers[scales.name][scales.offset(0, row, k // SCALE_BLOCK)]

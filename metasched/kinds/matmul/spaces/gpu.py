@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import replace
 
+from metasched.codegen.activation_rounding import RoundedInputs, Rounding
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.output import Epilogue
 from metasched.codegen.values import VECTOR_BYTES
@@ -25,6 +26,11 @@ def inputs_of(workload: Matmul, k_major: bool | None = None, whole_vectors: bool
             run_time_rows=name == "a" and bool(workload.min_m),
         )
 
+    if workload.rounds_activations:
+        after_copies = Inputs.plan(source("a"), source("b"), k_major, whole_vectors).workspace_bytes
+        rounding = Rounding(workload.operands["a"], str(workload.scaling), after_copies, widened=True)
+        found = Inputs.plan(rounding.codes, source("b"), k_major, whole_vectors)
+        return RoundedInputs(found.a, found.b, found.copies, rounding.end, rounding=rounding)
     norm = (workload.operands["norm"], workload.norm) if workload.norm else None
     return Inputs.plan(source("a"), source("b"), k_major, whole_vectors, norm)
 

@@ -41,7 +41,7 @@ class CudaCoresQuantized(CudaCores):
     quantized = True
 
     def share(self, workload: Matmul, target: Target) -> float:
-        return super().share(workload, target) * workload.quantized
+        return super().share(workload, target) * (workload.quantized and not workload.rounds_activations)
 
 
 class HopperRowScaled(Hopper):
@@ -51,7 +51,7 @@ class HopperRowScaled(Hopper):
     quantized = True
 
     def share(self, workload: Matmul, target: Target) -> float:
-        return super().share(workload, target) * (workload.scaling == "row")
+        return super().share(workload, target) * (workload.scaling == "row" and _scaled(workload))
 
 
 QUANTIZED_SPACES: tuple[Space, ...] = (

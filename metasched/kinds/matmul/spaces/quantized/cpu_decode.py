@@ -16,6 +16,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from metasched.codegen.activation_rounding import round_in_place
 from metasched.codegen.emit import Expr, cast, cpu_loop, when
 from metasched.codegen.packed import PackedTile, code_value, group_scale, scale_in_step, scaled
 from metasched.codegen.parameters import with_pointer_parameters
@@ -29,6 +30,7 @@ from metasched.spaces.sampling_weights import evenly, favour_fastest
 from metasched.target import Target
 from metasched.workload import Matmul
 from metasched.workload.formats import TILE_ROWS
+from metasched.workload.quantized import SCALE_BLOCK
 
 _RUN = 16  # the words of four lanes, which hold the same two rows
 _PANEL_ROWS = 4  # of weights, in the register tile that reads a panel
@@ -141,6 +143,10 @@ class DecodingKernel:
                 value = widened(self.read["a"][at], workload.in_type)
                 value = tirx.Select(k < workload.k, value, tirx.const(0, "float32"))
                 T.buffer_store(shuffled, value, [i * self.depth + place])
+        if workload.rounds_activations:  # the shuffle stays inside each 128 of K
+            width = SCALE_BLOCK if workload.scaling == "block" else self.depth
+            with cpu_loop(self.m * (self.depth // width), kind) as group:
+                round_in_place(shuffled, group * width, width)
         return shuffled
 
     def _decode(self, tile: PackedTile, use: Callable[[Expr, Expr, Any], None]) -> None:
