@@ -43,11 +43,14 @@ def layer_workload(rows: int, n: int, k: int, dtype: Any, format: str, bias: boo
     )
 
 
+Gate = tuple[str, Any]  # an activation, and the packed data of `up`
+
+
 @dataclass(frozen=True, slots=True)
 class _Route:
     workload: Matmul
     tally: Tally
-    kernel: Kernel | None = None  # None for an untuned input that goes in slices
+    kernel: Kernel | None = None  # None for an untuned gate, and for an untuned input that goes in slices
     launch: Launch | None = None
 
 
@@ -64,42 +67,60 @@ def _default_kernel(workload: Matmul, device: str) -> Kernel:
     return default_kernel(replace(workload, min_m=least, m=most), resolve_target(device))
 
 
-def _find_route(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None) -> _Route:
+def _find_route(
+    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None
+) -> _Route:
     """A kernel trusts its addresses, so everything about the operands is checked here."""
     workload, device = layer_workload(len(x), n, x.shape[1], x.dtype, format, bias is not None), str(x.device)
-    PackedWeight(format, (n, workload.k), data)
+    weights = [data, *(gate or ())[1:]]
+    workload = replace(workload, gate=gate and gate[0])
+    for each in weights:
+        PackedWeight(format, (n, workload.k), each)
     if bias is not None and bias.shape != (n,):
         raise InputError(f"the bias has shape {list(bias.shape)}, and the layer has {n} outputs")
-    if elsewhere := [each.device for each in (data, bias) if each is not None and each.device != x.device]:
+    if elsewhere := [
+        each.device for each in (*weights, bias) if each is not None and each.device != x.device
+    ]:
         raise InputError(f"the input is on {x.device}, and the layer on {elsewhere[0]}")
     capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     with loading_during_capture() if capturing else nullcontext():
         choice = choose(workload, device, db, False)
-        kernel = choice.kernel or (_default_kernel(workload, device) if workload.m <= _SLICE else None)
+        has_default = workload.m <= _SLICE and not gate
+        kernel = choice.kernel or (_default_kernel(workload, device) if has_default else None)
     launch = kernel and launcher(kernel, workload, (workload.m, n), x.dtype, x.device)
     return _Route(workload, tally_for(workload, device, choice), kernel, launch)
 
 
-def _multiply(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, counted: bool = True) -> Any:
+def _multiply(
+    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None, counted: bool = True
+) -> Any:
     key: tuple[Any, ...] = x.shape, x.dtype, x.device, data.shape, data.dtype, data.device, format, n, db
     key += () if bias is None else (bias.shape, bias.device)
-    route = _routes.get(key) or remember(_routes, key, _find_route(x, data, bias, format, n, db))
+    key += () if gate is None else (gate[0], gate[1].shape, gate[1].dtype, gate[1].device)
+    route = _routes.get(key) or remember(_routes, key, _find_route(x, data, bias, format, n, db, gate))
     if counted:
         route.tally.calls += 1
         if recordings:
             note_call(route.workload)
     if route.kernel is None or route.launch is None:
-        return torch.cat([_multiply(rows, data, bias, format, n, db, False) for rows in x.split(_SLICE)])
+        slices = () if gate else x.split(_SLICE)
+        parts = [_multiply(rows, data, bias, format, n, db, None, False) for rows in slices]
+        return torch.cat(parts) if parts else None
     a, b = (x.bfloat16() if x.dtype is torch.float32 else x).contiguous(), data.contiguous()
-    rest = {} if bias is None else {"bias": bias.to(x.dtype).contiguous()}
+    rest = {} if gate is None else {"up": gate[1].contiguous()}
+    rest |= {} if bias is None else {"bias": bias.to(x.dtype).contiguous()}
     c = route.launch(a.data_ptr(), b.data_ptr(), *(each.data_ptr() for each in rest.values()))
     return route.kernel(a, b, **rest) if c is None else c  # the slower call copies what is misaligned
 
 
-def _on_device(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None) -> Any:
+def multiply_packed(
+    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None = None
+) -> Any:
+    """With a `gate`, None unless a tuned kernel computes it."""
     if not x.numel():
         return x.new_empty(*x.shape[:-1], n)
-    return _multiply(x.reshape(-1, x.shape[-1]), data, bias, format, n, db).view(*x.shape[:-1], n)
+    c = _multiply(x.reshape(-1, x.shape[-1]), data, bias, format, n, db, gate)
+    return None if c is None else c.view(*x.shape[:-1], n)
 
 
 def _dequantize(data: Any, format: str, n: int, k: int, dtype: Any) -> Any:
@@ -122,7 +143,7 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 
 _OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "packed_linear": (_on_device, lambda x, data, bias, format, n, db: x.new_empty(*x.shape[:-1], n)),
+    "packed_linear": (multiply_packed, lambda x, data, bias, format, n, db: x.new_empty(*x.shape[:-1], n)),
     "dequantize": (_dequantize, lambda data, format, n, k, dtype: data.new_empty(n, k, dtype=dtype)),
 }
 for _name, (_real, _fake) in _OPERATORS.items():

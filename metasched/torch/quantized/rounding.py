@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from statistics import median
 from time import monotonic
@@ -11,10 +12,12 @@ from typing import Any
 import torch
 
 from metasched.errors import InputError
+from metasched.hardware import usable_cpus
 from metasched.quantization import quantize
 from metasched.torch.examples import Example, difference
 from metasched.torch.launching import choice_for
 from metasched.torch.layers import as_linear, find_layers
+from metasched.torch.quantized.joining import lay_out_siblings
 from metasched.torch.quantized.layer import QuantizedLinear, make_quantized
 from metasched.torch.quantized.operator import layer_workload
 from metasched.torch.reports import LayerReport, Report, RowsReport
@@ -23,6 +26,7 @@ from metasched.workload import Matmul
 from metasched.workload.formats import Packing, format_of
 
 _TIMED_RUNS = 5
+_MOST_THREADS = 16  # each holds one weight on the host
 
 
 def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -89,8 +93,7 @@ def optimize_quantized(
         with example.preserving() if example else ExitStack():
             before, seen = _run(example, packings) if example else ([], {})
             time_example()
-            for layer in rounded.values():
-                make_quantized(layer, quantize(as_linear(layer), packings[layer].format.name), None, db)
+            _round({layer: packings[layer] for layer in rounded.values()}, db)
             for layer in packed.values():
                 layer.db = db or layer.db
             if example:
@@ -102,12 +105,24 @@ def optimize_quantized(
         for layer, original, attributes in earlier:
             layer.__class__, layer.__dict__ = original, attributes
         raise
+    lay_out_siblings(model)
     layers = tuple(
         _layer_report(name, layer, wanted.get(layer, ()), failures)
         for name, layer in (packed | rounded).items()
     )
     seconds_before, speedup = (seconds[0], seconds[0] / seconds[1]) if seconds else (None, None)
     return Report(layers, skipped, monotonic() - start, seconds_before, speedup, change)
+
+
+def _round(layers: Mapping[Any, Packing], db: str | None) -> None:
+    """NumPy does it on the host, and frees the interpreter for other threads meanwhile."""
+    threads = ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
+    try:
+        weights = threads.map(lambda layer: quantize(as_linear(layer), layers[layer].format.name), layers)
+        for layer, weight in zip(layers, weights, strict=True):
+            make_quantized(layer, weight, None, db)
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _for_rows(counts: Counter[Matmul], rows: Sequence[range] | None) -> Counter[Matmul]:
