@@ -44,6 +44,7 @@ def optimize(
     backward: bool = False,
     measure: bool = True,
     weights: str | None = None,
+    scaling: str | None = None,
     **options: Any,
 ) -> Any:
     """Makes the model's `Linear` and `Conv1D` layers run tuned kernels where that is faster, and returns it.
@@ -55,7 +56,7 @@ def optimize(
     of `Tuner.tune_many`. The model is changed in place: see `report` and `restore`.
 
     `weights` names a format to which the layers are rounded for good. In a model that has quantised layers,
-    only those are tuned.
+    only those are tuned. With `scaling`, `row` or `block`, layers with fp8 weights round their inputs to fp8.
     """
     start, seconds = monotonic(), parse_seconds("time", time)
     if not isinstance(model, torch.nn.Module):
@@ -66,9 +67,13 @@ def optimize(
     example = None if example_inputs is None else Example(model, example_inputs, backward)
     if example is None and (time is not None or backward or options):
         raise InputError("without example_inputs nothing is tuned, so only tokens, db and measure apply")
-    if weights is not None or any(isinstance(each, QuantizedLinear) for each in model.modules()):
+    if (weights, scaling) != (None, None) or any(
+        isinstance(each, QuantizedLinear) for each in model.modules()
+    ):
         deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
-        outcome = optimize_quantized(model, example, weights, rows, location, deadline, measure, options)
+        outcome = optimize_quantized(
+            model, example, weights, scaling, rows, location, deadline, measure, options
+        )
         _forget_reports(model)
         vars(model)[_REPORT] = outcome
         log.info("optimize: %s", outcome.summary)

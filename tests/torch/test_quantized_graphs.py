@@ -3,11 +3,13 @@
 import copy
 from dataclasses import replace
 
+import pytest
 import torch
+from quantized import by_nearest_code
 from untimed import counted_launches, tuned_without_a_race
 
 import metasched
-from metasched import Matmul
+from metasched import InputError, Matmul
 from metasched.torch import optimize
 
 
@@ -50,3 +52,17 @@ def test_layers_of_one_input_share_a_launch_and_give_the_same(target, db):
     metasched.refresh()
     model.k.packed_v1 = model.k.packed_v1.clone()
     torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.005)
+
+
+@torch.no_grad()
+def test_with_scaling_a_layer_rounds_its_input(target, db):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(200, 24, bias=False).to(target.kind, torch.float16), torch.randn(3, 200).half()
+    with pytest.raises(InputError, match="scaling row is for layers with fp8 weights"):
+        optimize(layer, weights="fp8:b128", scaling="row", db=db)
+    workload = Matmul(3, 24, 200, dtype="f16", layout="nt", weights="fp8:b128", scaling="block")
+    tuned_without_a_race(workload, target, db)
+    optimize(layer, weights="fp8:b128", scaling="block", db=db)
+    found, weight = layer(x.to(target.kind)).cpu().double(), layer.weight.dequantize().cpu().double()
+    assert (found - torch.from_numpy(by_nearest_code(x.numpy(), 128)) @ weight.T).abs().max() < 0.003
+    assert (found - x.double() @ weight.T).abs().max() > 0.01

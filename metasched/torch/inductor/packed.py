@@ -115,7 +115,8 @@ def _in_a_row(layers: Sequence[Node], successors: Mapping[Node, Node]) -> Iterat
 
 
 def _gates(layers: Sequence[Node]) -> Iterator[_Group]:
-    for layer in (each for each in layers if each.args[2] is None):
+    """No kernel has a gate after biases, or after rounding its input."""
+    for layer in (each for each in layers if each.args[2] is None and "+" not in each.args[3]):
         for chain in epilogues([Call(layer.args[0], (layer.args[1],), (), (), (layer,), (layer,))], {}):
             if chain.steps[1:] != ("mul",) or chain.steps[0] not in GATES or chain.shape is not None:
                 continue

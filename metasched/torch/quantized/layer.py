@@ -11,7 +11,12 @@ from metasched.torch.searching import lasting_location
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
-    """`x @ weight.T + bias`. With `order`, the weight's column `j` meets the input's column `order[j]`."""
+    """`x @ weight.T + bias`. With `order`, the weight's column `j` meets the input's column `order[j]`.
+
+    `scaling` is None, or says how its input is rounded to fp8.
+    """
+
+    scaling: str | None
 
     def __init__(self, weight: PackedWeight, bias: Any = None, order: Any = None, db: Any = None) -> None:
         super().__init__()
@@ -22,6 +27,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def _hold(self, weight: PackedWeight, order: Any, db: str | None) -> None:
         self.format, (self.out_features, self.in_features), self.db = weight.format, weight.shape, db
+        self.scaling = None
         # The name holds the packing's version, so a state dict never loads into a layer of another.
         self.register_buffer("packed_v1", torch.as_tensor(weight.data))
         self.register_buffer("order", order)
@@ -30,6 +36,11 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def weight(self) -> PackedWeight:
         return PackedWeight(self.format, (self.out_features, self.in_features), self.packed_v1)
 
+    @property
+    def scheme(self) -> str:
+        """The operator's `format`."""
+        return f"{self.format}+{self.scaling}" if self.scaling else str(self.format)
+
     def forward(self, x: Any) -> Any:
         if x.shape[-1] != self.in_features:
             raise InputError(f"the input has {x.shape[-1]} features, and the layer takes {self.in_features}")
@@ -37,11 +48,14 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             x = x.index_select(-1, self.order)
         if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return packed_linear(x, self.packed_v1, self.bias, self.format, self.out_features, self.db)
+        return packed_linear(x, self.packed_v1, self.bias, self.scheme, self.out_features, self.db)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, weights={self.format}"
+        return (
+            f"{sizes}, bias={self.bias is not None}, weights={self.format}"
+            + f", scaling={self.scaling}" * bool(self.scaling)
+        )
 
 
 def make_quantized(layer: Any, weight: PackedWeight, order: Any, db: str | None) -> None:

@@ -1,6 +1,7 @@
 """`torch.ops.metasched.packed_linear`: a layer's product with packed weights, by a tuned or a default kernel.
 
-It chooses at each call, so a compiled graph serves every M.
+It chooses at each call, so a compiled graph serves every M. Its `format` is that of the weights, followed
+by `+row` or `+block` where the activations are rounded to fp8.
 """
 
 from collections.abc import Callable
@@ -38,9 +39,8 @@ def layer_workload(rows: int, n: int, k: int, dtype: Any, format: str, bias: boo
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise InputError(f"a quantised layer takes float16, bfloat16 or float32 inputs, not {dtype}")
     narrow = torch.bfloat16 if dtype is torch.float32 else dtype
-    return Matmul(
-        rows, n, k, dtype=narrow, out_dtype=dtype, layout="nt", epilogue="bias" * bias, weights=format
-    )
+    weights, _, scaling = format.partition("+")
+    return Matmul(rows, n, k, 1, narrow, dtype, "nt", "bias" * bias, weights=weights, scaling=scaling)
 
 
 Gate = tuple[str, Any]  # an activation, and the packed data of `up`
@@ -75,7 +75,7 @@ def _find_route(
     weights = [data, *(gate or ())[1:]]
     workload = replace(workload, gate=gate and gate[0])
     for each in weights:
-        PackedWeight(format, (n, workload.k), each)
+        PackedWeight(str(workload.weights), (n, workload.k), each)
     if bias is not None and bias.shape != (n,):
         raise InputError(f"the bias has shape {list(bias.shape)}, and the layer has {n} outputs")
     if elsewhere := [
@@ -129,7 +129,7 @@ def _dequantize(data: Any, format: str, n: int, k: int, dtype: Any) -> Any:
 
 def _remember_weight(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(inputs[1])
-    ctx.weight = inputs[3], inputs[4], inputs[0].shape[-1]
+    ctx.weight = inputs[3].partition("+")[0], inputs[4], inputs[0].shape[-1]
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.searching import over, tune_all
 from metasched.workload import Matmul
 from metasched.workload.formats import Packing, format_of
+from metasched.workload.quantized import ROUNDED_WITH
 
 _TIMED_RUNS = 5
 _MOST_THREADS = 16  # each holds one weight on the host
@@ -50,14 +51,29 @@ def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Any], dict[str
     return {name: layer for name, layer in named.items() if name not in skipped}, skipped
 
 
-def _run(example: Example, layers: Mapping[Any, Packing]) -> tuple[list[Any], dict[Any, Counter[Matmul]]]:
+def _scalings(layers: Mapping[Any, Packing], scaling: str | None) -> dict[Any, str]:
+    """For the layers that are to round their inputs to fp8, and those that do so already."""
+    found = {layer: layer.scaling for layer in layers if isinstance(layer, QuantizedLinear) and layer.scaling}
+    if scaling is None:
+        return found
+    if scaling not in ROUNDED_WITH:
+        raise InputError(f"unknown scaling {scaling!r}; use {' or '.join(ROUNDED_WITH)}")
+    suited = {layer: scaling for layer, each in layers.items() if each.format.name == ROUNDED_WITH[scaling]}
+    if not suited:
+        raise InputError(f"scaling {scaling} is for layers with {ROUNDED_WITH[scaling]} weights; found none")
+    return found | suited
+
+
+def _run(
+    example: Example, layers: Mapping[Any, Packing], scalings: Mapping[Any, str]
+) -> tuple[list[Any], dict[Any, Counter[Matmul]]]:
     """The example's outputs, and how often each layer has each workload once it is packed like this."""
     seen: dict[Any, Counter[Matmul]] = defaultdict(Counter)
 
     def note(layer: Any, _inputs: Any, y: Any) -> None:
         if rows := y.numel() // (packing := layers[layer]).n:
-            sizes = rows, packing.n, packing.k
-            seen[layer][layer_workload(*sizes, y.dtype, packing.format.name, layer.bias is not None)] += 1
+            sizes, scheme = (rows, packing.n, packing.k), f"{packing.format.name}+{scalings.get(layer, '')}"
+            seen[layer][layer_workload(*sizes, y.dtype, scheme, layer.bias is not None)] += 1
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -70,6 +86,7 @@ def optimize_quantized(
     model: Any,
     example: Example | None,
     weights: str | None,
+    scaling: str | None,
     rows: Sequence[range] | None,
     db: str | None,
     deadline: float,
@@ -82,6 +99,7 @@ def optimize_quantized(
     packed = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
     packings = {layer: layer.weight.packing for layer in packed.values()}
     packings |= {layer: Packing(format_of(weights), *as_linear(layer).shape) for layer in rounded.values()}
+    scalings = _scalings(packings, scaling)
     earlier = [(layer, type(layer), dict(vars(layer))) for layer in packings]
     wanted, failures, change, seconds = {}, {}, None, []
 
@@ -91,15 +109,17 @@ def optimize_quantized(
 
     try:
         with example.preserving() if example else ExitStack():
-            before, seen = _run(example, packings) if example else ([], {})
+            before, seen = _run(example, packings, scalings) if example else ([], {})
             time_example()
             _round({layer: packings[layer] for layer in rounded.values()}, db)
             for layer in packed.values():
                 layer.db = db or layer.db
+            for layer, its_own in scalings.items():
+                layer.scaling = its_own
             if example:
                 wanted = {layer: _for_rows(counts, rows) for layer, counts in seen.items()}
                 failures = _tune(wanted, deadline, options)
-                change = difference(before, _run(example, {})[0])
+                change = difference(before, _run(example, {}, {})[0])
                 time_example()
     except BaseException:
         for layer, original, attributes in earlier:
@@ -150,7 +170,7 @@ def _layer_report(name: str, layer: Any, workloads: Any, failures: Mapping[Any, 
     for each in workloads:
         kernel = choice_for(each.at(each.m), layer.packed_v1.device, layer.db).kernel
         reason = None if kernel else f"a default kernel runs: {failures.get(each, 'the time was up')}"
-        what = f"with {layer.format} weights"
+        what = f"with {layer.format} weights" + " and fp8 inputs" * bool(layer.scaling)
         choices.append(
             RowsReport(each.min_m or each.m, each.m, what, kernel.name if kernel else None, reason, None)
         )
