@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from metasched.runtime.torch_state import hidden_from_dynamo
-from metasched.torch.launching import run_kernel
+from metasched.torch.launching import Fusion, run_kernel
 from metasched.workload.epilogue import Step, parse_steps
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define(
-    "fused(Tensor a, Tensor[] weights, bool linear, str epilogue, Tensor[] operands, str? db, str? search)"
-    " -> Tensor",
+    "fused(Tensor a, Tensor[] weights, bool linear, str epilogue, Tensor[] operands, str? db, str? search,"
+    " str? gate=None, Tensor? up=None, Tensor? norm=None, float epsilon=0.0, bool constant=False) -> Tensor",
     # Without the tag Inductor may pad or transpose an operand, which would make it another workload.
     tags=tuple(getattr(torch.Tag, name) for name in ["needs_exact_strides"] if hasattr(torch.Tag, name)),
 )
@@ -61,11 +61,23 @@ def multiply(
     operands: Sequence[Any],
     db: str | None,
     search: str | None = None,
+    *fields: Any,
 ) -> Any:
-    """`run_kernel`, or failing that the unfused calls, each by its kernel or by PyTorch."""
-    c = run_kernel(a, weights, linear, epilogue, operands, db, search)
+    """`run_kernel`, or failing that the unfused calls, each by its kernel or by PyTorch.
+
+    `fields` are those of a `Fusion`.
+    """
+    fusion = Fusion(*fields) if fields else None
+    c = run_kernel(a, weights, linear, epilogue, operands, db, search, fusion)
     if c is not None:
         return c
+    if fusion and fusion.norm is not None:
+        a = functional.rms_norm(a, a.shape[-1:], fusion.norm, fusion.epsilon)
+        return multiply(a, weights, linear, epilogue, operands, db, None, fusion.gate, fusion.up)
+    if fusion and fusion.gate:
+        up = multiply(a, [fusion.up], linear, "", (), db)
+        epilogue = "+".join(filter(None, (fusion.gate, "mul", epilogue)))
+        return multiply(a, weights, linear, epilogue, [up, *operands], db)
     if len(weights) > 1:
         each_alone = [
             multiply(a, [weight], linear, epilogue, operands[place : place + 1], db)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,28 @@ from metasched.torch.searching import bucket_of, tune_missing
 from metasched.workload import Matmul, Operand
 
 _FLOAT32 = torch.float32
+
+
+class Fusion(NamedTuple):
+    """A call's values for the `gate`, `norm` and `constant` of its workload."""
+
+    gate: str | None = None
+    up: Any = None  # it lies as the weight does
+    norm: Any = None  # the norm's weights
+    epsilon: float = 0.0
+    constant: bool = False
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [each for each in (self.up, self.norm) if each is not None]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {
+            "gate": self.gate,
+            "norm": None if self.norm is None else self.epsilon,
+            "constant": self.constant,
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +82,7 @@ def _product(a: Any, b: Any, precision: str | None = None) -> Product:
     return Product.of(TorchArrays(torch, torch.device("cpu")), a, b, precision=precision)
 
 
-def workload_of(a: Any, b: Any, epilogue: str, device: Any) -> Matmul | None:
+def workload_of(a: Any, b: Any, epilogue: str, device: Any, **fields: Any) -> Matmul | None:
     """For stand-ins, under PyTorch's present settings. None if no kernel of ours could compute it."""
     if device.type not in ("cpu", "cuda") or a.dtype not in LAYER_DTYPES or a.dtype != b.dtype:
         return None
@@ -70,7 +92,7 @@ def workload_of(a: Any, b: Any, epilogue: str, device: Any) -> Matmul | None:
     if precision and device.type == "cpu":  # no CPU kernel of ours rounds its inputs
         return None
     try:
-        return replace(_product(a, b, precision).workload, epilogue=epilogue)
+        return replace(_product(a, b, precision).workload, epilogue=epilogue, **fields)
     except InputError:
         return None
 
@@ -79,6 +101,13 @@ def choice_for(workload: Matmul, device: Any, db: str | None) -> Choice:
     """Without a warning of a miss."""
     with quiet():
         return choose(workload, str(device), db, False)
+
+
+def as_tuned(workload: Matmul, device: Any, db: str | None) -> Matmul:
+    """A kernel that makes no use of constant weights serves them too."""
+    if workload.constant and not choice_for(workload, device, db).tuned:
+        return replace(workload, constant=False)
+    return workload
 
 
 def in_a_row(tensors: Sequence[Any]) -> bool:
@@ -107,6 +136,7 @@ def run_kernel(
     operands: Sequence[Any],
     db: str | None,
     search: str | None = None,
+    fusion: Fusion | None = None,
 ) -> Any:
     """`epilogue(a @ B)` for plain tensors that nothing is watching, or None if no kernel serves it.
 
@@ -118,20 +148,24 @@ def run_kernel(
         dtype = a.dtype
         setting = fp32_precision("cuda" if a.is_cuda else "mkldnn", "matmul") if dtype is _FLOAT32 else None
         key = [linear, epilogue, db, search, setting]
-        for each in (a, *weights, *operands):
+        further = fusion.tensors if fusion else []
+        key += fusion.fields.values() if fusion else ()
+        for each in (a, *weights, *further, *operands):
             if disguised(each):
                 return None
             key += (each.shape, each.stride(), each.dtype, each.device)
-        addresses = [a.data_ptr(), weights[0].data_ptr()]
+        addresses = [a.data_ptr(), weights[0].data_ptr(), *[each.data_ptr() for each in further]]
     except RuntimeError:  # a sparse or nested tensor has no strides or no address
         return None
     route = _routes.get(known := tuple(key))
     if route is None:
-        if not all(map(readable, (a, *weights, *operands))):
+        if not all(map(readable, (a, *weights, *further, *operands))):
             return None
         capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
         with loading_during_capture() if capturing else nullcontext():
-            route = _find_route(a, weights, linear, epilogue, operands, db, None if capturing else search)
+            route = _find_route(
+                a, weights, linear, epilogue, operands, db, None if capturing else search, fusion or Fusion()
+            )
         if not (capturing and search):  # so that a later call can start the search
             remember(_routes, known, route)
     if len(weights) == 1:
@@ -147,7 +181,7 @@ def run_kernel(
             addresses[0] = a.data_ptr()
         if (c := route.launch(*addresses)) is None:
             return None
-    elif len(weights) > 1 and route.workload and all(addresses):
+    elif len(weights) > 1 and route.workload and all(addresses) and not further:
         n, k = route.workload.n, route.workload.k
         wide = (
             tensor_at(at, shape, dtype, a.device)
@@ -169,14 +203,20 @@ def _find_route(
     operands: Sequence[Any],
     db: str | None,
     search: str | None,
+    fusion: Fusion,
 ) -> _Route:
     left, right = stand_in(a.shape, a.stride(), dtype=a.dtype), right_factor(weights, linear)
-    workload = workload_of(left, right, epilogue, a.device)
-    if workload is None or not _go_together(workload, a, weights, linear, operands):
+    workload = workload_of(left, right, epilogue, a.device, **fusion.fields)
+    if (
+        workload is None
+        or not _go_together(workload, a, weights, linear, operands)
+        or not _fits(fusion, a, weights)
+    ):
         return _Route()
     if search:
         choice_of = partial(choice_for, device=a.device, db=db)
         tune_missing({workload: 1}, a.device, db, choice_of, bucket_of, **json.loads(search))
+    workload = as_tuned(workload, a.device, db)
     choice = choice_for(workload, a.device, db)
     if kernel := choice.kernel:
         wanted = kernel.workload.with_extents({ROWS: workload.m}).operands
@@ -211,6 +251,15 @@ def _go_together(
     alike = all(each.is_contiguous() and each.shape[1:] == (workload.k,) for each in weights)
     biases = [(len(each),) for each in weights] if workload.epilogue == ("bias",) else []
     return linear and alike and len(sizes) == bool(biases) and biases == [each.shape for each in operands]
+
+
+def _fits(fusion: Fusion, a: Any, weights: Sequence[Any]) -> bool:
+    if any((each.dtype, each.device) != (a.dtype, a.device) for each in fusion.tensors):
+        return False
+    ups = [] if fusion.up is None else [(fusion.up.shape, fusion.up.stride())]
+    if ups != ([(each.shape, each.stride()) for each in weights] if fusion.gate else []):
+        return False
+    return fusion.norm is None or (fusion.norm.shape == a.shape[-1:] and fusion.norm.is_contiguous())
 
 
 def _lies_as(operand: Operand, view: Any) -> bool:

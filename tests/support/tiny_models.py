@@ -22,6 +22,7 @@ PLAIN, GATE_UP, QKV = product(), product(2 * WIDTH), product(3 * WIDTH)
 BIASED, BIASED_QKV = product(epilogue="bias"), product(3 * WIDTH, "bias")
 CONV, HALF = product(layout="nn", epilogue="bias"), product(epilogue="bias", dtype="bf16")
 GATE, RESIDUAL = product(epilogue="silu+mul"), product(epilogue="add")
+NORMED_GATE = product(gate="silu", norm=1e-6)
 FOR_INPUT, FOR_WEIGHT = product(layout="nn"), Matmul(WIDTH, WIDTH, 8, layout="tn")
 BATCHED = Matmul(4, WIDTH, WIDTH, 2)
 OF_LAYERS = PLAIN, GATE_UP, QKV, BIASED, BIASED_QKV, CONV, HALF, FOR_INPUT, FOR_WEIGHT
@@ -31,7 +32,7 @@ OF_LAYERS = PLAIN, GATE_UP, QKV, BIASED, BIASED_QKV, CONV, HALF, FOR_INPUT, FOR_
 def _database(folder, target):
     """Bundling builds all its kernels at once, and later bundles find them in the cache."""
     db = folder / f"planted-{target.kind}.db"
-    for workload in (*OF_LAYERS, GATE, RESIDUAL, BATCHED):
+    for workload in (*OF_LAYERS, GATE, RESIDUAL, BATCHED, NORMED_GATE):
         tuned_without_a_race(workload, target, db)
     metasched.bundle(db.with_suffix(".zip"), db=db)
     return db

@@ -16,6 +16,7 @@ from metasched.workload import Matmul
 
 aten = torch.ops.aten
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
 
 
 def value(node: Any) -> Any:
@@ -74,6 +75,15 @@ class Successors:
         return {inputs[one]: inputs[other] for one, other in self.pairs} if len(inputs) == self.inputs else {}
 
 
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm over the last axis."""
+
+    x: Node
+    weight: Node
+    epsilon: float
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     a: Node
@@ -87,6 +97,10 @@ class Call:
     # For a fusion: the calls that it must beat, and whether Inductor would run its steps as one more kernel.
     unfused: tuple["Call", ...] = ()
     saves_a_pass: bool = False
+    gate: str | None = None
+    up: Node | None = None  # the gate's second weight
+    norm: Norm | None = None  # `a` is then its result, which only says what shape the product has
+    constant: bool = False
 
     @property
     def linear(self) -> bool:
@@ -109,7 +123,8 @@ class Call:
         a, *weights = examples = [example_of(each) for each in (self.a, *self.weights)]
         if any(each is None for each in examples):
             return None
-        found = workload_of(a, right_factor(weights, self.linear), self.epilogue, self.device)
+        fields = {"gate": self.gate, "norm": self.norm and self.norm.epsilon, "constant": self.constant}
+        found = workload_of(a, right_factor(weights, self.linear), self.epilogue, self.device, **fields)
         return None if found and self.dynamic and not takes_a_range(found) else found
 
 
@@ -154,8 +169,13 @@ def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | Non
         # An epilogue's operands exist by its last step, and several products' input by the first of them.
         with graph.inserting_before(min(call.results, key=order.__getitem__)):
             tunes = search if call.dynamic else None  # later calls may bring another range of M
-            arguments = call.a, list(call.weights), call.linear, call.epilogue, list(call.operands), db, tunes
-            result = insert(graph, fused, *arguments)
+            a, norm, epsilon = call.a, None, 0.0
+            if call.norm:
+                a = insert(graph, aten.reshape.default, call.norm.x, [-1, example_of(a).shape[1]])
+                norm, epsilon = call.norm.weight, call.norm.epsilon
+            arguments = a, list(call.weights), call.linear, call.epilogue, list(call.operands), db, tunes
+            fusion = call.gate, call.up, norm, epsilon, call.constant
+            result = insert(graph, fused, *arguments, *fusion if any(fusion) else ())
             if call.linear:
                 start = 0
                 for weight, old in zip(call.weights, call.results, strict=True):

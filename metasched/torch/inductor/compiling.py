@@ -96,8 +96,8 @@ def _plain_products_again(module: Any) -> list[str | None]:
     named = []
     for part in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
         for node in part.graph.find_nodes(op="call_function", target=fused):
-            a, weights, linear, epilogue, operands, db, _ = node.args
-            if len(weights) > 1 or epilogue not in ("", "bias"):
+            a, weights, linear, epilogue, operands, db, _, *fusion = node.args
+            if fusion or node.kwargs or len(weights) > 1 or epilogue not in ("", "bias"):
                 continue
             named.append(db)
             if linear:

@@ -1,6 +1,6 @@
 """The fusions. Each pattern proposes calls, which are searched, raced and kept only if they gain.
 
-To add one, write a function like these two and list it in `PATTERNS`.
+To add one, write a function like these three and list it in `PATTERNS`.
 """
 
 from collections import defaultdict
@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from metasched.torch.fused_op import ACTIVATIONS
 from metasched.torch.inductor.calls import (
+    CAST,
     RESHAPES,
     Call,
     aten,
@@ -23,12 +24,12 @@ from metasched.torch.inductor.calls import (
     step_that_adds,
     value,
 )
+from metasched.workload.fusions import GATES
 
 # Takes the graph's plain products, and for each input the one that follows it in memory.
 Pattern = Callable[[Sequence[Call], Mapping[Node, Node]], Iterator[Call]]
 
-_CAST = torch.ops.prims.convert_element_type.default
-_KEEP_VALUES = (*RESHAPES, _CAST, aten.clone.default)
+_KEEP_VALUES = (*RESHAPES, CAST, aten.clone.default)
 # With no clamp and no comparison among these, a function that agrees on the probes agrees everywhere.
 _ARITHMETIC = (
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar),
@@ -137,20 +138,51 @@ def readers(node: Node) -> Iterator[Node]:
 def _feeds_a_kernel_of_inductor(node: Node) -> bool:
     """Then Inductor does the steps inside that kernel, as it does a residual sum inside the next norm."""
     return any(
-        each.target is _CAST
+        each.target is CAST
         or torch.Tag.pointwise in getattr(each.target, "tags", ())
         or getattr(each.target, "overloadpacket", None) in _REDUCTIONS
         for each in readers(node)
     )
 
 
+def _reshaped(node: Node) -> list[Node]:
+    """The node, and those of which it is a reshape."""
+    return [node, *(_reshaped(node.args[0]) if node.target in RESHAPES else ())]
+
+
+def gates(products: Sequence[Call], successors: Mapping[Node, Node]) -> Iterator[Call]:
+    """`activation(x @ gate) * (x @ up)` as one product, with any steps that follow."""
+    bare = {each.nodes[0]: each for each in products if not each.steps and not each.addend}
+
+    def factors(product: Call) -> tuple[Any, ...]:
+        a, b = value(product.a), value(product.weights[0])
+        return _reshaped(product.a)[-1], sizes(a.shape), sizes(b.shape), sizes(b.stride())
+
+    for chain in epilogues(list(bare.values()), successors):
+        if chain.steps[1:2] != ("mul",) or chain.steps[0] not in GATES:
+            continue
+        path = _reshaped(chain.operands[0])
+        if (
+            (up := bare.get(path[-1]))
+            and factors(up) == factors(chain)
+            and all(len(each.users) == 1 for each in path)
+        ):
+            yield replace(
+                chain,
+                steps=chain.steps[2:],
+                operands=chain.operands[1:],
+                nodes=(*chain.nodes, *path),
+                unfused=(*chain.unfused, up),
+                gate=chain.steps[0],
+                up=up.weights[0],
+            )
+
+
 def shared_inputs(products: Sequence[Call], successors: Mapping[Node, Node]) -> Iterator[Call]:
     """Products of one input with weights that lie in a row, such as Q, K and V, as one wider product."""
     groups: dict[tuple[Any, ...], dict[Node, Call]] = defaultdict(dict)
     for product in products:
-        (b,), source = product.weights, product.a
-        while source.target in RESHAPES:  # each layer flattens the input for itself
-            source = source.args[0]
+        (b,), source = product.weights, _reshaped(product.a)[-1]  # each layer flattens the input for itself
         if b.target is not aten.permute.default or list(b.args[1]) != [1, 0] or product.addend:
             continue
         # The results become slices of one tensor, which a caller or `as_strided` would notice.
@@ -178,4 +210,4 @@ def shared_inputs(products: Sequence[Call], successors: Mapping[Node, Node]) -> 
             yield Call(earliest.a, tuple(weights), earliest.steps, biases, nodes, nodes, unfused=parts)
 
 
-PATTERNS: tuple[Pattern, ...] = (epilogues, shared_inputs)
+PATTERNS: tuple[Pattern, ...] = (epilogues, gates, shared_inputs)
