@@ -1,0 +1,225 @@
+"""Tunes the rows of suite_experts.csv, and races each against other libraries' kernels for it.
+
+python benchmarks/experts.py [layers] [products] [range] [model] [--group qwen3-30b ...] [--tokens 1 16]
+
+layers    `Experts` against the faster of transformers and Liger, or against Humming's two products alone
+products  `GroupedMatmul` on the two products of each bfloat16 row, against PyTorch's grouped_mm
+range     the time to tune Qwen3-30B-A3B's layer for 1 to 4,096 tokens, from an empty database
+model     one decoding step of a 4-layer Qwen3-30B-A3B, against its default experts under Inductor
+
+Calls are timed in context, on routings that take turns, and every result is checked.
+"""
+
+import argparse
+import csv
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from experts_peers import Layer, Product, compile_peers, error_of, working
+
+import metasched
+from metasched import Experts, GroupedMatmul
+from metasched.torch.timing import device_timer
+from metasched.tuning.roofline import Roofline
+
+# The geometric mean and the worst ratio to reach.
+TARGETS = {"bfloat16": (1.25, 1.03), "quantised": (1.05, None), "products": (1.25, 1.0)}
+FLOOR_TARGETS = {("qwen3-30b", 1): 0.6, ("qwen3-30b", 16): 0.85, ("qwen3-30b", 256): 0.85}
+READ_SHARE = 4.6 / 4.8  # of the memory's nominal rate: the most that a kernel was seen to read on an H200
+QWEN3 = Experts(range(1, 4097), 2048, 768, 128, 8, "bf16")
+CACHED = 128  # tokens before the decoding step
+
+
+def suite(options):
+    with Path(__file__).with_name("suite_experts.csv").open() as file:
+        for row in csv.DictReader(file):
+            group, sizes = row.pop("group"), [int(row.pop(name)) for name in Experts.sizes]
+            if group in (options.group or [group]) and sizes[0] in (options.tokens or sizes[:1]):
+                given = {name: value for name, value in row.items() if value}
+                yield group, Experts(*sizes, **given, routing=f"skew:{options.skew}")
+
+
+def medians(timers, seconds=0.5):
+    """The timers take turns, because clocks drift with heat."""
+    samples, end = [[] for _ in timers], time.monotonic() + seconds
+    while len(samples[0]) < 5 or (len(samples[0]) < 21 and time.monotonic() < end):
+        for place in random.sample(range(len(timers)), len(timers)):
+            samples[place].append(timers[place]())
+    return [statistics.median(each) for each in samples]
+
+
+def race(calls, turns):
+    """Seconds a call, less those of the small kernel that comes before each."""
+    other = torch.zeros(4096, device="cuda")
+
+    def timer(call, count):
+        def work():
+            for index in range(count):
+                other.add_(1)
+                call(index)
+
+        return device_timer(work, other.device)
+
+    *times, spacer = medians([*(timer(call, turns) for call in calls), timer(int, 128)])
+    return [each / turns - spacer / 128 for each in times]
+
+
+def kernel_seconds(call, turns):
+    """Without the gaps between a call's kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for index in range(turns):
+            call(index)
+        torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages()) / turns / 1e6
+
+
+def tuned(tuner, workload, options):
+    best = tuner.tune(workload, trials=options.trials, time=options.time).best
+    return best.space, metasched.load(workload, "cuda", tuner.database, vendor=False)
+
+
+def race_layer(layer, kernel):
+    """Our seconds, and each peer's best."""
+    peers, turns, best = list(working(layer.peers())), len(layer.ids), {}
+    ours, *times = race([layer.ours(kernel), *(call for _, call in peers)], turns)
+    for (name, call), seconds in zip(peers, times, strict=True):
+        best[name] = min(
+            seconds, best.get(name, seconds), kernel_seconds(call, turns) if name == "Liger" else 1
+        )
+    return ours, best
+
+
+def memory_floor(layer, roofline):
+    """For the experts that these routings really reach."""
+    workload, busy = layer.workload, statistics.mean(int(each.count_nonzero()) for each in layer.counts)
+    weights = sum(workload.operands[each.operand].data_bytes for each in workload.products)
+    moved = weights * busy / workload.experts + 2 * layer.x.nbytes
+    return moved / (roofline.bytes_per_second * READ_SHARE)
+
+
+def rows(options):
+    start, chosen, ratios = time.monotonic(), list(suite(options)), defaultdict(list)
+    if "layers" in options.parts:
+        compile_peers([workload for _, workload in chosen])
+        print(f"the peers compiled in {time.monotonic() - start:.0f} s", flush=True)
+
+    def report(kind, workload, space, ours, peers, *notes):
+        ratios[kind] += [min(peers.values()) / ours] if peers else []
+        times = (f"{name} {each * 1e6:.1f} us" for name, each in {space: ours, **peers}.items())
+        print(
+            workload,
+            f"{ratios[kind][-1]:.3f}x" if peers else "no peer ran",
+            *times,
+            *notes,
+            sep=" | ",
+            flush=True,
+        )
+
+    with metasched.Tuner("cuda", options.db) as tuner:
+        roofline = Roofline.of(tuner.target)
+        for group, workload in chosen:
+            layer = Layer(workload)
+            if "layers" in options.parts:
+                space, kernel = tuned(tuner, workload, options)
+                (ours, peers), target = race_layer(layer, kernel), FLOOR_TARGETS.get((group, workload.tokens))
+                floor = roofline and f"{memory_floor(layer, roofline) / ours:.0%} of the memory floor"
+                kind = "quantised" if workload.weights else "bfloat16"
+                report(kind, workload, space, ours, peers, f"{floor} ({target:.0%})" if target else floor)
+            for place, (_, n, k) in enumerate(
+                workload.products * ("products" in options.parts and not workload.weights)
+            ):
+                sizes, product = (workload.slots, n, k, workload.experts), Product(layer, place)
+                space, kernel = tuned(
+                    tuner, grouped := GroupedMatmul(*sizes, "bf16", routing=workload.routing), options
+                )
+                ours, theirs = race([product.ours(kernel), product.pytorch], len(layer.ids))
+                report("products", grouped, space, ours, {"grouped_mm": theirs})
+            torch.cuda.empty_cache()
+    print(f"\nrows | geometric mean (target) | worst (target); {time.monotonic() - start:.0f} s in all")
+    for kind, found in ratios.items():
+        mean, worst = TARGETS[kind]
+        figures = found and f"{statistics.geometric_mean(found):.3f} ({mean}) | {min(found):.3f} ({worst})"
+        print(f"{len(found)} {kind}", figures or "no peer ran", sep=" | ", flush=True)
+
+
+def whole_range(options):
+    start, workload = time.monotonic(), replace(QWEN3, routing=f"skew:{options.skew}")
+    with tempfile.TemporaryDirectory() as folder, metasched.Tuner("cuda", f"{folder}/range.db") as tuner:
+        outcome = tuner.tune_many(metasched.buckets(workload))
+        assert not outcome.failures, outcome.failures
+        print(f"{workload}: tuned with the defaults in {time.monotonic() - start:.0f} s (180)", flush=True)
+        kernel = metasched.load(workload, "cuda", tuner.database)
+    for tokens in (1, 5, 16, 100, 256, 1000, 4096):
+        layer = Layer(workload.at(tokens))
+        ours, theirs = race([layer.ours(kernel), layer.transformers("grouped_mm")], len(layer.ids))
+        print(f"  {tokens} tokens | {ours * 1e6:.1f} us | transformers {theirs * 1e6:.1f} us", flush=True)
+
+
+def model(options):
+    """Both sides are compiled by Inductor and replayed as CUDA graphs. Only the experts differ, then all."""
+    import transformers
+
+    import metasched.torch
+
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=4, head_dim=128)  # the rest are the 30B model's
+    with torch.device("cuda"):
+        network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt, new = torch.randint(config.vocab_size, (1, CACHED + 1)).split(CACHED, 1)
+    cache, position = (
+        transformers.StaticCache(config=config, max_cache_len=CACHED + 1),
+        torch.full_like(new, CACHED),
+    )
+    network(prompt, past_key_values=cache)
+
+    def step():
+        for layer in cache.layers:  # so that every step is the same one
+            layer.cumulative_length.fill_(CACHED)
+        return network(new, position_ids=position, past_key_values=cache).logits
+
+    expected, timers, errors = step().float(), {}, {}
+
+    def enter(name, **how):
+        compiled = torch.compile(step, dynamic=False, **how)
+        errors[name], timers[name] = error_of(compiled(), expected), device_timer(compiled, new.device)
+        print(f"  {name} is compiled, and differs from eager by {errors[name]:.1e}", flush=True)
+
+    enter("default")
+    default = config._experts_implementation
+    network.set_experts_implementation("batched_mm")  # `generate` switches to it for decoding
+    enter("batched_mm")
+    network.set_experts_implementation(default)
+    metasched.torch.optimize(network, step, db=options.db, time=options.model_time, measure=False)
+    enter("metasched", backend="metasched", options={"db": options.db})
+    assert errors["metasched"] < max(0.05, 2 * errors["default"]), errors
+    seconds = dict(zip(timers, medians(list(timers.values())), strict=True))
+    ratios = (
+        f"{name} {each * 1e6:.0f} us, {each / seconds['metasched']:.3f}x" for name, each in seconds.items()
+    )
+    print("a decoding step (1.3x of the default)", *ratios, sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["layers", "products"])
+    parser.add_argument("--group", action="append", help="all of the suite's, unless some are named")
+    parser.add_argument("--tokens", type=int, nargs="+", help="only the rows with these")
+    parser.add_argument("--skew", type=float, default=0, help="the r-th busiest expert's share is r ** -skew")
+    parser.add_argument("--trials", type=int, default=48, help="for each row, stored ones included")
+    parser.add_argument("--time", default="4s", help="the longest search for one row")
+    parser.add_argument("--model-time", default="30s", help="for `optimize`")
+    parser.add_argument("--db", default="experts.db")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - {"layers", "products", "range", "model"}:
+        parser.error(f"there is no part {min(unknown)}")
+    print(torch.cuda.get_device_name(), flush=True)
+    torch.set_grad_enabled(False)
+    for part, names in ((rows, {"layers", "products"}), (whole_range, {"range"}), (model, {"model"})):
+        if names & set(given.parts):
+            part(given)
