@@ -81,9 +81,9 @@ def spread(scales: Any, height: int, width: int, shape: tuple[int, ...]) -> Any:
     return blocks[np.ix_(np.arange(shape[0]) // height, np.arange(shape[1]) // width)]
 
 
-def scaled_rows(workload: Routed, inputs: Mapping[str, Any]) -> Any:
+def scaled_rows(workload: Routed, inputs: Mapping[str, Any], dtype: Any = np.float64) -> Any:
     """The values that the first product's rows stand for."""
-    rows = inputs["x" if isinstance(workload, Experts) else "a"].astype(np.float64)
+    rows = inputs["x" if isinstance(workload, Experts) else "a"].astype(dtype)
     if "scale_a" not in inputs:
         return rows
     height = len(rows) if workload.scaling == "tensor" else 1

@@ -1,5 +1,6 @@
 """Checks kernels on many routings, and times them on routings that take turns."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from metasched.kinds.grouped.cases import Stack, cases_of, inputs_of, weights_of
 from metasched.kinds.grouped.reference import reference
 from metasched.kinds.grouped.routings import checked_sizes, index_name, routings_of_case, timed_routings
 from metasched.measure.cases import POISON, Case, Verdict
-from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded
+from metasched.measure.cpu_operands import MOST_COPIES, NUMPY_OFFSET, PAST_CACHES_BYTES, Guarded, placed_for
 from metasched.measure.cpu_timer import CoreHandover, CpuTimer, spacer_for
 from metasched.records import Timing
 from metasched.runtime.artifact import ROWS, TORCH_THREADS
@@ -53,6 +54,13 @@ class _Fixture:
         with np.errstate(over="ignore"):
             self.low, self.high = ((expected + sign * error).astype(self.out.array.dtype) for sign in (-1, 1))
 
+    def moved(self, operands: Placed) -> "_Fixture":
+        """The same, with these copies of its operands."""
+        other = copy.copy(self)
+        other.operands, other.addresses = operands, _addresses(operands, self.addresses[ROWS])
+        other.out = next(operands[name] for name, each in self.operands.items() if each is self.out)
+        return other
+
     def run(self, executable: Executable) -> Verdict:
         self.out.memory[...] = POISON
         executable.bind(self.addresses)()
@@ -81,9 +89,10 @@ class CpuHarness:
         threadpool_limits(target.cores, user_api="blas")
         self.cases, self._workload, self._target = cases_of(workload), workload, target
         self._fixtures = {case.name: list(self._fixtures_of(case)) for case in self.cases}
-        self._timed, self._cores = self._fixtures[self.cases[-1].name][0], CoreHandover()
+        self._checked = self._timed = self._fixtures[self.cases[-1].name][0]
+        self._cores = CoreHandover()
         self._routings = functools.cache(self._placed_routings)
-        self._scratch = _placed(workload.output, self.cases[-1])
+        self._placed = functools.cache(self._placed_for)
         self._checked_bits = b""
 
     def _fixtures_of(self, case: Case) -> Iterator[_Fixture]:
@@ -110,7 +119,7 @@ class CpuHarness:
             if verdicts[-1].fault:
                 return verdicts[-1]
         if case is self.cases[-1]:
-            self._checked_bits = self._timed.out.array.tobytes()
+            self._timed, self._checked_bits = self._checked, self._checked.out.array.tobytes()
         return verdicts[0]
 
     def check_after_timing(self) -> Verdict:
@@ -119,20 +128,27 @@ class CpuHarness:
             return verdict
         return Verdict("the same operands gave other bits than before", verdict.relative_error)
 
-    @functools.cached_property
-    def _copies(self) -> list[Placed]:
-        """Of the weights. A model reads each once in a pass, so it finds none of them in a cache."""
-        operands = self._workload.operands
+    def _placed_for(self, timing: Timing) -> tuple[_Fixture, Guarded, list[Placed]]:
+        """The timed fixture, an output for the other routings, and copies of the weights.
+
+        A model reads each weight once in a pass, so it finds none of them in a cache.
+        """
+        operands, fixture = self._workload.operands, self._checked
+        if timing is Timing.AMONG_PYTORCH:
+            fixture = fixture.moved(
+                {
+                    name: placed_for(timing, operands[name], each.array)
+                    for name, each in fixture.operands.items()
+                }
+            )
         names = [each.operand for each in self._workload.products if not operands[each.operand].written]
         size = sum(operands[name].span_bytes for name in names)
         count = min(MOST_COPIES, ceil_div(PAST_CACHES_BYTES, size)) if size else 1
-        return [{}] + [
-            {
-                name: _placed(operands[name], self.cases[-1], self._timed.operands[name].array)
-                for name in names
-            }
-            for _ in range(count - 1)
+        copies = [
+            {name: placed_for(timing, operands[name], fixture.operands[name].array) for name in names}
+            for _ in range(0 if timing is Timing.BACK_TO_BACK else count - 1)
         ]
+        return fixture, placed_for(timing, self._workload.output), [{}, *copies]
 
     def _placed_routings(self, rows: int) -> list[Placed]:
         workload = self._workload.at(rows)
@@ -143,13 +159,13 @@ class CpuHarness:
         self, executable: Executable, sample_seconds: float, timing: Timing, m: int | None = None
     ) -> CpuTimer:
         rows = m or self._workload.rows[-1]
-        routings, copies = self._routings(rows), [{}] if timing is Timing.BACK_TO_BACK else self._copies
+        routings, (self._timed, scratch, copies) = self._routings(rows), self._placed(timing)
         turns = zip(itertools.cycle(routings), itertools.cycle(copies))
         calls, threads = [], TORCH_THREADS if timing is Timing.AMONG_PYTORCH else 0
         self._timed.out.memory[...] = POISON
         for routing, weights in itertools.islice(turns, max(len(routings), len(copies))):
             # Only the first routing has a reference, so the others write elsewhere.
-            out = {} if routing is routings[0] else {self._workload.output.name: self._scratch}
+            out = {} if routing is routings[0] else {self._workload.output.name: scratch}
             calls.append(
                 executable.bind(_addresses(self._timed.operands | routing | weights | out, rows), threads)
             )
@@ -163,3 +179,4 @@ class CpuHarness:
     def close(self) -> None:
         self._fixtures.clear()
         self._routings.cache_clear()
+        self._placed.cache_clear()

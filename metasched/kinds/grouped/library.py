@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from metasched.baselines.numpy_matmul import NumpyMath, array_at
+from metasched.kinds.grouped.cases import scaled_rows, spread
 from metasched.kinds.grouped.gating import gated
 from metasched.kinds.grouped.routings import bounds_of
 from metasched.quantization import PackedWeight
+from metasched.quantization.activations import rounded_activations
 from metasched.runtime.artifact import ROWS
-from metasched.workload import Experts, Operand
-from metasched.workload.experts import Gate
+from metasched.workload import Experts, GroupedMatmul, Operand
+from metasched.workload.experts import CLAMPED, Gate
 from metasched.workload.formats import TILE_ROWS
 from metasched.workload.routed import Product, Routed
 
@@ -69,6 +71,37 @@ class TorchLibrary:
         return activation(g) * up if activation else gated(gate, self, g, up)
 
 
+def gate_of(module: Any) -> tuple[str, bool] | None:
+    """Of transformers' experts: the activation, and whether gate and up alternate.
+
+    A model may define any gate, so ours are tried. None if it is none of them.
+    """
+    import torch
+
+    sizes = torch.logspace(-2, 6, 64, dtype=torch.float64, device="cpu")
+    values = torch.cat([-sizes, sizes])
+    g, up = (each.flatten()[None] for each in torch.meshgrid(values, values[::9], indexing="ij"))
+    names = ["silu", "gelu", "gelu_tanh"]
+    if hasattr(module, "alpha") and hasattr(module, "limit"):
+        names.append(f"{CLAMPED}({float(module.alpha)},{float(module.limit)})")
+    for interleaved in (False, True):
+        sums = torch.stack([g, up], -1).flatten(1) if interleaved else torch.cat([g, up], 1)
+        try:
+            theirs = module._apply_gate(sums)
+        except (RuntimeError, TypeError, ValueError):  # it has weights of its own, say
+            return None
+        for name in names:
+            if theirs.shape == g.shape and torch.allclose(
+                theirs, TorchLibrary().gated(Gate.parse(name), g, up), 1e-6, 1e-6
+            ):
+                return name, interleaved
+    return None
+
+
+def _rounded(workload: Routed, rows: Any) -> Any:
+    return rounded_activations(rows, str(workload.scaling)) if workload.rounds else rows
+
+
 def _runs(ends: Any, rows: int) -> Iterator[tuple[int, slice]]:
     """Of the groups that have rows."""
     bounds = bounds_of(ends, rows)
@@ -97,6 +130,10 @@ class EachGroup:
     def _matrix(self, workload: Routed, arrays: Arrays, product: Product, group: int) -> Any:
         """[K,N], however it is stored."""
         stored, tiles = arrays[product.operand], product.n // TILE_ROWS
+        if isinstance(workload, GroupedMatmul) and workload.in_type.scaled:
+            block = workload.scale_height, workload.scale_width(product.k)
+            scales = spread(arrays["scale_b"][group], *block, stored.shape[1:])
+            return (stored[group].astype(np.float32) * scales).T
         if not workload.weights:
             return stored[group].T if workload.layout == "nt" else stored[group]
         if (key := (stored.ctypes.data, group)) not in self._decoded:
@@ -105,7 +142,8 @@ class EachGroup:
         return self._decoded[key]
 
     def _grouped(self, workload: Routed, arrays: Arrays) -> None:
-        a, c, done = arrays["a"], arrays["c"], 0
+        a = scaled_rows(workload, arrays, np.float32) if workload.in_type.scaled else arrays["a"]
+        a, c, done = _rounded(workload, a), arrays["c"], 0
         for group, rows in _runs(np.asarray(arrays["ends"]), len(a)):
             if workload.layout == "tn":
                 c[done:group], done = 0, group + 1
@@ -132,6 +170,7 @@ class EachGroup:
         )
 
         def projected(a: Any, product: Product, expert: int) -> Any:
+            a = _rounded(workload, a)
             sums = library.factor(a) @ library.factor(self._matrix(workload, arrays, product, expert))
             return sums + library.factor(arrays[f"{product.operand}_bias"][expert]) if workload.bias else sums
 

@@ -1,21 +1,24 @@
 """Faults that must lose, baselines that must pass, and searches of the real spaces."""
 
 import itertools
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import ml_dtypes
 import numpy as np
 import pytest
+from host_gpu import host_gpu
 
 import metasched
 from metasched import Experts, GroupedMatmul, Status, Tuner
 from metasched.baselines import baselines_of
 from metasched.baselines.numpy_matmul import array_at
+from metasched.kinds.grouped import library
 from metasched.kinds.grouped.spaces.cpu import CpuGroupedDot
 from metasched.measure.harness import open_harness
 from metasched.records import Timing
 
 LAYER, GROUPED = Experts(24, 512, 40, 4, 2, "bf16"), GroupedMatmul(70, 8, 512, 4)
+ROUNDED = Experts(16, 256, 128, 2, 2, "bf16", weights="fp8:b128", scaling="block")
 
 
 class Planted:
@@ -74,9 +77,17 @@ class Planted:
             c[...] = np.nextafter(c, np.float32(0))
 
 
+@pytest.fixture(scope="module", params=["cpu", "host gpu"])
+def device(request, cpu, tmp_path_factory):
+    with (
+        nullcontext(cpu) if request.param == "cpu" else host_gpu(tmp_path_factory.mktemp("kernels")) as found
+    ):
+        yield found
+
+
 @pytest.fixture(scope="module")
-def harnesses(cpu):
-    with closing(open_harness(LAYER, cpu)) as layer, closing(open_harness(GROUPED, cpu)) as grouped:
+def harnesses(device):
+    with closing(open_harness(LAYER, device)) as layer, closing(open_harness(GROUPED, device)) as grouped:
         yield {LAYER: layer, GROUPED: grouped}
 
 
@@ -99,7 +110,7 @@ def first_fault(harness, executable):
         (GROUPED, "empty groups uncounted", "last group"),
         (GROUPED, "unrouted rows unwritten", "no row in any group"),
         (GROUPED, "trusts the order", "ends that fall"),
-        (GROUPED, "trusts the last end", "outside the output on small-integer inputs with ends past M"),
+        (GROUPED, "trusts the last end", "bytes outside the output"),
     ],
     ids=lambda value: getattr(value, "kind", value),
 )
@@ -132,6 +143,8 @@ def test_bits_that_change_are_a_fault(harnesses):
         *(Experts(5, 16, 8, 3, 2, activation=name) for name in ("silu", "gelu", "gelu_tanh")),
         Experts(range(1, 6), 16, 8, 3, 2, activation="gpt-oss", layout="nn", interleaved=True, bias=True),
         Experts(3, 32, 32, 3, 2, "bf16", weights="nvfp4"),
+        ROUNDED,
+        GroupedMatmul(5, 130, 140, 2, "fp8", scaling="block"),
     ],
     ids=str,
 )
@@ -140,6 +153,19 @@ def test_the_libraries_agree_with_the_reference(workload, cpu):
     with closing(open_harness(workload, cpu)) as harness:
         for call in filter(None, [*baselines.default_calls(workload, cpu), baselines.pytorch_call(workload)]):
             assert first_fault(harness, baselines.load(call, workload, cpu)) is None, call
+
+
+@pytest.mark.parametrize("skipped", [ROUNDED.hidden, ROUNDED.inner])
+def test_activations_must_be_rounded_before_both_products(skipped, device, monkeypatch):
+    rounded = library.rounded_activations
+    monkeypatch.setattr(
+        library, "rounded_activations", lambda x, how: x if x.shape[1] == skipped else rounded(x, how)
+    )
+    # The second rounding is the harder one to tell from noise, and takes many elements.
+    with closing(open_harness(workload := ROUNDED.at(64), device)) as harness:
+        assert "wrong element" in first_fault(
+            harness, library.EachGroup("", workload, library.NumpyLibrary())
+        )
 
 
 def test_a_range_is_searched_by_both_strategies_and_loaded_from_its_buckets(cpu, db):

@@ -5,6 +5,7 @@ import mmap
 from contextlib import closing
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -43,6 +44,19 @@ KERNELS = {
         "decode",
         {"rows": 1, "panel": 0},
     ),
+    "rounded": (
+        Experts(5, 256, 128, 2, 2, "bf16", weights="fp8:b128", scaling="block"),
+        "decode",
+        {"rows": 1, "panel": 0},
+    ),
+    **{
+        scaling: (
+            GroupedMatmul(9, 131, 150, 3, "fp8", scaling=scaling),
+            "dot",
+            {"tile_rows": 1, "tile_columns": 2},
+        )
+        for scaling in ("tensor", "row", "block")
+    },
 }
 SHARED = {
     "dot": {"strip_tiles": 3, "chunk_rows": 32},
@@ -153,3 +167,21 @@ def test_the_groups_matrices_are_packed_as_one(kernels):
     first, second = np.split(b.dequantize(), 2)
     expected = np.concatenate([a[:4] @ first.T, a[4:] @ second.T])
     np.testing.assert_allclose(kernels["fp8"](a, b, np.int32([4, 9])), expected, atol=1e-4)
+
+
+def test_fp8_inputs_take_their_scales(kernels):
+    a, b, ends = small(9, 150), small(3, 131, 150), np.int32([4, 4, 9])
+    codes, groups = [each.astype(ml_dtypes.float8_e4m3fn) for each in (a, b)], [0] * 4 + [2] * 5
+    of_a, of_b = small(9, 2), small(3, 2, 2)
+    for scaling, scales, spread in (
+        ("tensor", (0.5, of_b[:, 0, 0]), (0.5, of_b[:, :1, :1])),
+        ("row", (of_a[:, 0], b[:, :, 0]), (of_a[:, :1], b[:, :, :1])),
+        (
+            "block",
+            (of_a, of_b),
+            (of_a.repeat(128, 1)[:, :150], of_b.repeat(128, 1).repeat(128, 2)[:, :131, :150]),
+        ),
+    ):
+        expected = np.einsum("mk,mnk->mn", a * spread[0], (b * spread[1])[groups]).astype(ml_dtypes.bfloat16)
+        found = kernels[scaling](*codes, ends, scale_a=scales[0], scale_b=scales[1])
+        np.testing.assert_array_equal(found, expected)

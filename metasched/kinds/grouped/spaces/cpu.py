@@ -70,7 +70,7 @@ class _CpuSpace(Space):
 
     def share(self, workload: Any, target: Target) -> float:
         ours = self.suits(workload) and workload.layout == self.layout
-        return float(ours and target.kind == "cpu" and not workload.scaling)
+        return float(ours and target.kind == "cpu" and not workload.refusal(False))
 
 
 class _ByRows(_CpuSpace):

@@ -9,7 +9,7 @@ from tvm.script.ir_builder import tirx as T
 
 from metasched.codegen.emit import Expr, cast, cpu_loop
 from metasched.codegen.parameters import with_pointer_parameters
-from metasched.codegen.tir_math import TirMath
+from metasched.codegen.tir_math import TirMath, widened
 from metasched.integers import ceil_div
 from metasched.kinds.grouped.gating import gated
 from metasched.kinds.grouped.spaces.loops import (
@@ -21,13 +21,18 @@ from metasched.kinds.grouped.spaces.loops import (
     tiles,
     worth_threads,
 )
-from metasched.kinds.grouped.spaces.products import Multiplier, column_tiles, outer_products, row_tiles
+from metasched.kinds.grouped.spaces.products import (
+    Buffers,
+    Multiplier,
+    column_tiles,
+    outer_products,
+    row_tiles,
+)
 from metasched.kinds.grouped.spaces.sorting import bounds_of, chunks, sort_by_expert
 from metasched.kinds.grouped.tir import parameters
 from metasched.workload import DTYPES, Experts, GroupedMatmul
 from metasched.workload.routed import Routed
 
-Buffers = dict[str, Any]
 _SCATTER_COLUMNS = 128  # of one task: whole cache lines, so that no two threads write to one
 
 
@@ -55,8 +60,13 @@ def grouped_rows(workload: GroupedMatmul, multiply: Multiplier, size: int, buffe
     with chunks(bounds, workload.groups, size) as chunk:
         with cpu_loop(chunk.rows, worth_threads(size * k)) as i:
             for j in columns(k, lanes):
-                a[i, j] = buffers["a"][(chunk.first + i) * k + j]
-        multiply(workload, workload.products[0], buffers["b"], chunk, a, c)
+                a[i, j] = widened(buffers["a"][(chunk.first + i) * k + j], workload.in_type)
+            if workload.in_type.scaled:
+                width = workload.scale_width(k)
+                row = 0 if workload.scaling == "tensor" else chunk.first + i
+                with cpu_loop(k) as j:
+                    a[i, j] = a[i, j] * buffers["scale_a"][row * ceil_div(k, width) + j // width]
+        multiply(workload, workload.products[0], buffers, chunk, a, c)
         with cpu_loop(chunk.rows, worth_threads(size * n)) as i:
             for j in columns(n, lanes):
                 _store(workload, buffers, (chunk.first + i) * n + j, c[i, j])
@@ -122,14 +132,14 @@ def experts_layer(workload: Experts, multiply: Multiplier, size: int, buffers: B
             _, token, _ = routed(i)
             for j in columns(hidden, lanes):
                 outer[i, j] = buffers["x"][token * hidden + j]
-        multiply(workload, first, buffers["gate_up"], chunk, outer, gate_up)
+        multiply(workload, first, buffers, chunk, outer, gate_up)
         with cpu_loop(chunk.rows, worth_threads(4 * size * inner)) as i:
             *_, expert = routed(i)
             for j in columns(inner, lanes):
                 places = (2 * j, 2 * j + 1) if workload.interleaved else (j, inner + j)
                 gate, up = (biased(gate_up, 0, expert, i, place) for place in places)
                 activations[i, j] = gated(workload.gate, _MATH, gate, up)
-        multiply(workload, second, buffers["down"], chunk, activations, outer)
+        multiply(workload, second, buffers, chunk, activations, outer)
         with cpu_loop(ceil_div(hidden, _SCATTER_COLUMNS), worth_threads(size * hidden)) as strip:
             left = strip * _SCATTER_COLUMNS
             width = named(tirx.min(hidden - left, i64(_SCATTER_COLUMNS)))

@@ -7,6 +7,7 @@ skewed the routing is, and one thread makes each sum, in a fixed order.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from tvm import tirx
@@ -14,14 +15,16 @@ from tvm.script.ir_builder import tirx as T
 
 from metasched.codegen.emit import Expr, cpu_loop
 from metasched.codegen.packed import PackedTile
+from metasched.codegen.tir_math import widened
 from metasched.integers import ceil_div
 from metasched.kinds.grouped.spaces.loops import Matrix, array, i64, named, put, sizes_that_occur, tiles
 from metasched.kinds.grouped.spaces.sorting import Chunk
 from metasched.kinds.matmul.spaces.quantized.cpu_decode import DecodingKernel
-from metasched.workload import Matmul
+from metasched.workload import GroupedMatmul, Matmul
 from metasched.workload.formats import TILE_ROWS
 from metasched.workload.routed import Product, Routed
 
+Buffers = dict[str, Any]
 Element = Callable[[Expr, Expr], Expr]
 
 
@@ -30,7 +33,7 @@ class Multiplier(Protocol):
     def lanes(self) -> int: ...
 
     def __call__(
-        self, workload: Routed, product: Product, b: Any, chunk: Chunk, a: Matrix, c: Matrix
+        self, workload: Routed, product: Product, buffers: Buffers, chunk: Chunk, a: Matrix, c: Matrix
     ) -> None: ...
 
 
@@ -86,37 +89,47 @@ class Dot:
     strip_tiles: int
 
     def __call__(
-        self, workload: Routed, product: Product, b: Any, chunk: Chunk, a: Matrix, c: Matrix
+        self, workload: Routed, product: Product, buffers: Buffers, chunk: Chunk, a: Matrix, c: Matrix
     ) -> None:
-        _, n, k = product
+        name, n, k = product
+
+        def weight(group: Expr, column: Expr, first: Expr, j: Expr, start: Expr, lane: Expr) -> Expr:
+            value = widened(buffers[name][first + j * k + start + lane], workload.in_type)
+            if not (isinstance(workload, GroupedMatmul) and workload.in_type.scaled):
+                return value
+            # No vector crosses the edge of a block of scales.
+            height, width = workload.scale_height, workload.scale_width(k)
+            row = group * ceil_div(n, height) + (column + j) // height
+            return value * buffers["scale_b"][row * ceil_div(k, width) + start // width]
+
         with strips(n, self.strip_tiles * self.tile_columns) as strip, chunk.runs() as (group, *run):
             for i, rows in tiles(run[0], run[1], row_tiles(self.tile_rows)):
                 for j, width in tiles(*strip, sizes_that_occur(n, (self.tile_columns, 1))):
-                    first_row, first_weight = named(i), named((group * n + j) * k)
-                    for row, column, total in self._sums(a, first_row, b, first_weight, (rows, width), k):
+                    first_row, weights = named(i), partial(weight, group, j, named((group * n + j) * k))
+                    for row, column, total in self._sums(a, first_row, weights, (rows, width), k):
                         c[first_row + row, j + column] = total
 
     def _sums(
-        self, a: Matrix, first_row: Expr, b: Any, first_weight: Expr, shape: tuple[int, int], k: int
+        self, a: Matrix, first_row: Expr, weight: Callable[..., Expr], shape: tuple[int, int], k: int
     ) -> Iterator[tuple[Expr, Expr, Expr]]:
         (rows, width), lanes = shape, self.lanes
         sums = array(rows * width * lanes, on_stack=True)
 
-        def add(i: Expr, j: Expr, lane: Expr, at: Expr) -> None:
-            weight, place = b[first_weight + j * k + at].astype("float32"), (i * width + j) * lanes + lane
-            put(sums, place, weight * a[first_row + i, at] + sums[place])
+        def add(i: Expr, j: Expr, start: Expr, lane: Expr) -> None:
+            place = (i * width + j) * lanes + lane
+            put(sums, place, weight(j, start, lane) * a[first_row + i, start + lane] + sums[place])
 
         with _tile(rows, width, lanes) as (i, j, lane):
             put(sums, (i * width + j) * lanes + lane, 0.0)
         with cpu_loop(k // lanes) as step, _tile(rows, width, lanes) as (i, j, lane):
-            add(i, j, lane, step * lanes + lane)
+            add(i, j, step * lanes, lane)
         for half in (lanes >> halvings for halvings in range(1, lanes.bit_length())):
             with _tile(rows, width, half) as (i, j, lane):
                 place = (i * width + j) * lanes + lane
                 put(sums, place, sums[place] + sums[place + half])
         if k % lanes:
             with cpu_loop(k % lanes) as rest, _tile(rows, width, 1) as (i, j, _):
-                add(i, j, 0, k - k % lanes + rest)
+                add(i, j, k - k % lanes + rest, 0)
         with _tile(rows, width, 1) as (i, j, _):
             yield i, j, sums[(i * width + j) * lanes]
 
@@ -132,9 +145,9 @@ class Outer:
     block_depth: int
 
     def __call__(
-        self, workload: Routed, product: Product, b: Any, chunk: Chunk, a: Matrix, c: Matrix
+        self, workload: Routed, product: Product, buffers: Buffers, chunk: Chunk, a: Matrix, c: Matrix
     ) -> None:
-        _, n, k = product
+        b, (_, n, k) = buffers[product.operand], product
         width = self.strip_tiles * self.tile_vectors * self.lanes
         with strips(n, width) as strip, chunk.runs() as (group, first, count):
             with cpu_loop(count) as i, cpu_loop(strip[1]) as j:
@@ -179,15 +192,16 @@ class Decode:
     panel: int
 
     def __call__(
-        self, workload: Routed, product: Product, b: Any, chunk: Chunk, a: Matrix, c: Matrix
+        self, workload: Routed, product: Product, buffers: Buffers, chunk: Chunk, a: Matrix, c: Matrix
     ) -> None:
-        _, n, k = product
+        b, (_, n, k) = buffers[product.operand], product
         dense = Matmul(
             *(a.rows, n, k, 1, workload.dtype, "float32", "nt"),
             lda=a.pitch,
             ldc=c.pitch,
             min_m=1,
             weights=workload.weights,
+            scaling=workload.scaling or "tensor",
         )
         kernel = DecodingKernel(
             dense, {"a": a.buffer}, c.buffer, chunk.rows, self.panel, self.rows, self.lanes
