@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from metasched.errors import InputError
 from metasched.integers import whole_number
 from metasched.workload import Experts, GroupedMatmul, Matmul
 from metasched.workload.dtypes import known_dtype
-from metasched.workload.kinds import kind_with, workload_with
+from metasched.workload.kinds import field_names, kind_with, workload_with
 from metasched.workload.shape_text import parse_sizes
 
 _NUMBERS = ("m", "n", "k", "min_m", "batch", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c", "count")
@@ -177,21 +177,20 @@ def make_row(cells: Mapping[str, Any], defaults: Mapping[str, Any]) -> ShapeRow:
     group, count = str(values.pop("group", "")), whole_number("count", values.pop("count", 1))
     if group.lower().rstrip(":") in ("total", "sum", "grand total"):
         raise InputError("this looks like a row of totals; remove it, or rename its group")
-    if kind is not Matmul:
-        no_dtype = "dtype" not in values and "dtype" not in defaults
-        return ShapeRow(workload_with(kind, {**defaults, **values}), group, count, ("dtype",) * no_dtype)
-    flags = {name: values.pop(name) for name in _FOREIGN_FLAGS if name in values}
+    flags = {name: values.pop(name) for name in _FOREIGN_FLAGS if name in values.keys() - field_names(kind)}
     if "trans_a" in flags or "trans_b" in flags:
         values.setdefault("layout", "".join("nt"[flags.get(name, False)] for name in ("trans_a", "trans_b")))
     if flags.get("bpreshuffle"):
         raise InputError("pre-shuffled weights are not supported")
-    workload: Any = workload_with(Matmul, {**defaults, **values})
+    of_a_model = cells.get(OF_A_MODEL) is True  # whose rows have been given the options already
+    given = values if of_a_model else {**defaults, **values}
+    workload: Any = workload_with(kind, given)
     if flags.get("scaleab") and not workload.in_type.scaled:
         raise InputError(f"per-tensor scales are for fp8, not {workload.dtype}")
-    if flags.get("bias") and "bias" not in workload.epilogue:
-        workload = replace(workload, epilogue=("bias", *workload.epilogue))
+    if flags.get("bias") and "bias" not in (steps := getattr(workload, "epilogue", ())):
+        workload = workload_with(kind, {**given, "epilogue": ("bias", *steps)})
     assumed = tuple(name for name in ("dtype", "layout") if name not in values and name not in defaults)
-    return ShapeRow(workload, group, count, assumed, cells.get(OF_A_MODEL) is True)
+    return ShapeRow(workload, group, count, assumed, of_a_model)
 
 
 def _typed(name: str, cell: Any) -> Any:

@@ -41,6 +41,10 @@ def _defaults_of(kind: Any) -> dict[str, Any]:
     return {each.name: each.default for each in fields(kind)}
 
 
+def field_names(kind: Any) -> Collection[str]:
+    return _defaults_of(kind).keys()
+
+
 def workload_with(kind: Any, values: Mapping[str, Any]) -> Workload:
     """From options or columns, which may belong to another kind or be too few."""
     known = _defaults_of(kind)

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections import Counter
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -11,9 +12,10 @@ import torch
 import transformers
 from processes import run
 
-from metasched import InputError, Matmul, read_shapes
+from metasched import Experts, GroupedMatmul, InputError, Matmul, read_shapes
 from metasched.shape_files import count_workloads, models
 from metasched.shape_files.models import building, families
+from metasched.workload import workload_from_description
 
 SMALL = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 32}
 LLAMA = SMALL | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 100}
@@ -108,7 +110,33 @@ def test_the_weights_add_up_to_the_models(config, layers, read):
     others = ("embed", "bias", "visual", "shared.")
     weights = sum(p.numel() for name, p in parameters if p.ndim > 1 and not any(w in name for w in others))
     rows = read(config, [64], layers=layers)
-    assert sum(row.count * row.workload.batch * row.workload.n * row.workload.k for row in rows) == weights
+    assert sum(row.count * weights_in(row.workload) for row in rows) == weights
+
+
+def weights_in(workload):
+    if isinstance(workload, Matmul):
+        return workload.batch * workload.n * workload.k
+    return workload.group_count * sum(each.n * each.k for each in workload.products)
+
+
+def test_experts_have_their_models_gate_and_format(read, caplog):
+    def experts(config, **options):
+        return [row.workload for row in read(config, [3], **options) if row.group.startswith("experts")]
+
+    layer = Experts(3, 256, 384, 8, 2, "bf16")
+    gpt_oss = replace(layer, activation="gpt-oss", interleaved=True, bias=True)
+    assert experts(MIXTRAL, routing="skew:1", epilogue="relu") == [replace(layer, routing="skew:1")]
+    assert experts(MIXTRAL | {"model_type": "gpt_oss"}) == [replace(gpt_oss, layout="nn")]
+    assert experts(MIXTRAL | {"model_type": "gpt_oss"}, weights="mxfp4") == [
+        replace(gpt_oss, weights="mxfp4")
+    ]
+    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    assert experts(MIXTRAL | blocks) == [replace(layer, weights="fp8:b128", scaling="block")]
+    assert "no kernel has" not in caplog.text
+    assert experts(MIXTRAL | {"hidden_act": "relu"}) == [
+        GroupedMatmul(6, n, k, 8, "bf16") for n, k in ((768, 256), (256, 384))
+    ]
+    assert "no kernel has these experts' gate" in caplog.text
 
 
 def test_experts_latent_attention_and_tensor_parallelism(read, caplog):
@@ -120,8 +148,7 @@ def test_experts_latent_attention_and_tensor_parallelism(read, caplog):
         ("gate_up", "10x384x256 bf16 nt"): 1,
         ("down", "10x256x192 bf16 nt"): 1,
         ("mlp.gate", "10x8x256 bf16 nt"): 1,
-        ("experts.gate_up", "3x128x256 bf16 nt batch=8"): 1,
-        ("experts.down", "3x256x64 bf16 nt batch=8"): 1,
+        ("experts", "experts 10x256x64 experts=8 top_k=2 bf16 nt silu"): 1,
         ("mlp.shared_experts.gate_up", "10x128x256 bf16 nt"): 1,
         ("mlp.shared_experts.down_proj", "10x256x64 bf16 nt"): 1,
         ("lm_head", "10x50x256 bf16 nt"): 1,
@@ -139,9 +166,7 @@ def test_heads_are_copied_but_never_cut(read):
 def test_ranges_of_tokens(read):
     rows = table(read(MIXTRAL, [range(1, 65)]))
     assert ("qkv", "1..64x512x256 bf16 nt") in rows
-    assert [shape for group, shape in rows if group == "experts.down"] == [
-        f"{m}x256x384 bf16 nt batch=8" for m in (4, 16)
-    ]
+    assert rows["experts", "experts 1..64x256x384 experts=8 top_k=2 bf16 nt silu"] == 2
 
 
 def test_a_sparse_multimodal_config_gets_its_classes_defaults(read, caplog):
@@ -211,9 +236,9 @@ def test_lists_name_layers_as_the_checkpoint_does(read, tmp_path):
     listed = {"model.layers.1.block_sparse_moe.experts.0.w2": {"quant_algo": "NVFP4"}}
     beside = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
-    assert {key: count for key, count in table(read(MIXTRAL)).items() if key[0] == "experts.down"} == {
-        ("experts.down", "1x256x384 bf16 nt batch=2"): 1,
-        ("experts.down", "1x256x384 bf16 nt weights=nvfp4"): 2,
+    assert {key: count for key, count in table(read(MIXTRAL)).items() if key[0] == "experts"} == {
+        ("experts", f"experts 1x256x384 experts=8 top_k=2 bf16 nt silu{form}"): 1
+        for form in ("", " weights=nvfp4")
     }
 
 
@@ -271,7 +296,7 @@ def test_the_command_line_reads_a_model_on_the_hub(read, tmp_path):
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
         done = run("shapes", "some/model", "--tokens", "1,5..9", "--json", env=environment)
         hub.shutdown()
-    found = {Matmul.from_description(each["workload"]): each["count"] for each in json.loads(done.stdout)}
+    found = {workload_from_description(each["workload"]): each["count"] for each in json.loads(done.stdout)}
     assert found == count_workloads(read(MIXTRAL, [1, range(5, 10)]))
-    assert "note: experts (2 of 8, silu)" in done.stderr
+    assert "note: experts (2 of 8)" in done.stderr
     assert all(name.endswith("config.json") for name in asked)

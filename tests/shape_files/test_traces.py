@@ -161,9 +161,11 @@ def test_vllms_configurations(read, ending, scaling):
 
 def test_vllms_configurations_of_experts(read, caplog):
     assert read(VLLM, "E=8,N=96,device_name=GPU.json", hidden_size=128, top_k=2, dtype="f16") == {
-        Matmul(m, n, k, active, "f16", layout="nt"): 1
-        for m, active in ((1, 2), (16, 8))
-        for n, k in ((192, 128), (128, 96))
+        Experts(tokens, 128, 96, 8, 2, "f16"): 1 for tokens in (1, 64)
+    }
+    name = "E=8,N=256,device_name=GPU,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    assert read(VLLM, name, hidden_size=128, top_k=2) == {
+        Experts(tokens, 128, 256, 8, 2, "bf16", weights="fp8:b128", scaling="block"): 1 for tokens in (1, 64)
     }
     assert "uniform routing" in caplog.text
     with pytest.raises(InputError, match="--hidden-size and --top-k"):

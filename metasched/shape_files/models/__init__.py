@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from metasched.shape_files.models.layers import (
     ExpertLayer,
     Layer,
     Model,
-    expert_products,
+    expert_rows,
     fused,
     group_of,
     sharded,
@@ -27,6 +27,7 @@ from metasched.shape_files.rows import OF_A_MODEL, RawRows, Reading
 from metasched.workload import Matmul
 from metasched.workload.derived import buckets
 from metasched.workload.dtypes import known_dtype
+from metasched.workload.kinds import field_names, kind_with
 
 _NAMES_A_FORMAT = re.compile(r"(?<![a-z0-9])((nv|mx)?fp[48]|awq|gptq|int[48]|w[48]a(4|8|16))(?![a-z0-9])")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -67,8 +68,12 @@ def config_rows(config: Mapping[str, Any], path: Path, reading: Reading) -> RawR
     for layer, count in alike.items():
         if layer.format.lacking:
             continue
-        for values in (each for rows in tokens for each in _products(layer, rows, reading)):
-            values |= {"count": count, OF_A_MODEL: True} | layer.format.values(dtype) | options
+        for values in (each for rows in tokens for each in _products(layer, rows, dtype, reading)):
+            # An option goes to the layers that have such a field, as --routing does to the experts.
+            own = {name: value for name, value in options.items() if name in field_names(kind_with(values))}
+            if "weights" in own and isinstance(layer, ExpertLayer):
+                values["layout"] = "nt"
+            values |= {"count": count, OF_A_MODEL: True} | own
             yield f"layer {values['group']}", partial(unbatched_if_quantized, values, reading)
 
 
@@ -87,15 +92,13 @@ def _model(config: Mapping[str, Any], text: Mapping[str, Any], reading: Reading)
     return model
 
 
-def _products(layer: Layer, tokens: int | range, reading: Reading) -> Iterator[dict[str, Any]]:
+def _products(layer: Layer, tokens: int | range, dtype: Any, reading: Reading) -> list[dict[str, Any]]:
+    if isinstance(layer, ExpertLayer):
+        return expert_rows(layer, tokens, dtype, reading)
     least, most = (tokens[0], tokens[-1]) if isinstance(tokens, range) else (None, tokens)
-    values: list[dict[str, Any]] = [{"m": most, "min_m": least}]
-    if least and (isinstance(layer, ExpertLayer) or layer.batch > 1):
+    rows: list[dict[str, Any]] = [{"m": most, "min_m": least}]
+    if least and layer.batch > 1:
         reading.note("a batched product has one M, so it stands at the top of each bucket of a range")
-        values = [{"m": bucket.m} for bucket in buckets(Matmul(most, 1, 1, min_m=least))]
-    for rows in values:
-        if isinstance(layer, ExpertLayer):
-            yield from expert_products(layer, rows["m"], reading)
-        else:
-            sizes = {"n": layer.n, "k": layer.k, "batch": layer.batch}
-            yield rows | sizes | {"group": layer.name, "layout": layer.layout, "bias": layer.bias}
+        rows = [{"m": bucket.m} for bucket in buckets(Matmul(most, 1, 1, min_m=least))]
+    own = {"n": layer.n, "k": layer.k, "batch": layer.batch, "layout": layer.layout, "bias": layer.bias}
+    return [each | own | {"group": layer.name} | layer.format.values(dtype) for each in rows]

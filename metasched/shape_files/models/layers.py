@@ -8,6 +8,7 @@ from typing import Any, Literal
 from metasched.errors import InputError
 from metasched.integers import ceil_div
 from metasched.shape_files.rows import Reading
+from metasched.workload.quantized import ROUNDED_WITH
 
 # Siblings that read one input, which servers multiply as one layer, and that layer's name.
 _FUSED = {
@@ -46,6 +47,15 @@ class Format:
             return {"dtype": "fp8", "out_dtype": dtype, "layout": "nt", "scaling": self.scaling}
         return {"dtype": dtype} | ({"layout": "nt", "weights": self.weights} if self.weights else {})
 
+    def expert_values(self, dtype: Any, reading: Reading) -> dict[str, Any]:
+        """A layer of experts takes 16-bit activations, and rounds them to fp8 itself."""
+        if self.lacking or not self.scaling:
+            return self.values(dtype)
+        if self.scaling == "tensor":
+            reading.note("experts give each row of activations an fp8 scale, and not the whole tensor")
+        scaling = "block" if self.scaling == "block" else "row"
+        return {"dtype": dtype, "layout": "nt", "weights": ROUNDED_WITH[scaling], "scaling": scaling}
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -69,8 +79,11 @@ class ExpertLayer:
     inner: int
     experts: int
     top_k: int
-    activation: str = "silu"
+    activation: str | None = "silu"  # as in `Experts`; None where that cannot compute the layer
     gated: bool = True
+    layout: str = "nt"
+    interleaved: bool = False
+    bias: bool = False
     format: Format = Format()
     stored_as: tuple[str, ...] = field(default=(), compare=False)
 
@@ -91,16 +104,27 @@ def group_of(name: str) -> str:
     return "lm_head" if short.endswith(".lm_head") else _GROUPS.get(short, short)
 
 
-def expert_products(layer: ExpertLayer, tokens: int, reading: Reading) -> list[dict[str, Any]]:
-    """The batched products of a layer whose tokens are spread evenly over as many experts as they reach."""
+def expert_rows(
+    layer: ExpertLayer, tokens: int | range, dtype: Any, reading: Reading
+) -> list[dict[str, Any]]:
+    """An `Experts`. Where no kernel has the layer's gate, its two products as `GroupedMatmul`."""
     if layer.top_k > layer.experts:
         raise InputError(f"a token cannot go to {layer.top_k} of {layer.experts} experts")
-    reading.note(
-        f"experts ({layer.top_k} of {layer.experts}, {layer.activation}) are listed as the batched products "
-        "of uniform routing, without their biases and activation; real routing is uneven"
-    )
-    active = min(layer.experts, tokens * layer.top_k)
-    common = {"m": ceil_div(tokens * layer.top_k, active), "batch": active, "layout": "nt"}
+    if "routing" not in reading.defaults:
+        reading.note(f"experts ({layer.top_k} of {layer.experts}) are timed on uniform routing (--routing)")
+    least, most = (tokens[0], tokens[-1]) if isinstance(tokens, range) else (tokens, tokens)
+    common = {"layout": layer.layout} | layer.format.expert_values(dtype, reading)
+    if layer.activation:
+        names = ("hidden", "inner", "experts", "top_k", "activation", "interleaved", "bias")
+        own = {name: getattr(layer, name) for name in names}
+        return [{"group": "experts", "min_tokens": least, "tokens": most} | own | common]
+    reading.note("no kernel has these experts' gate, so their two products are listed without it")
+    common |= {
+        "kind": "grouped",
+        "min_m": least * layer.top_k,
+        "m": most * layer.top_k,
+        "groups": layer.experts,
+    }
     up = "experts.gate_up" if layer.gated else "experts.up"
     return [
         common | {"group": up, "n": layer.inner * (1 + layer.gated), "k": layer.hidden},
@@ -113,7 +137,7 @@ def unbatched_if_quantized(values: dict[str, Any], reading: Reading) -> dict[str
     batch = values.get("batch", 1)
     if batch == 1 or not (values.get("weights") or values.get("scaling") in ("row", "block")):
         return values
-    reading.note("quantised products have no batch, so each expert or block counts as a product of its own")
+    reading.note("quantised products have no batch, so each block counts as a product of its own")
     return values | {"batch": 1, "count": values.get("count", 1) * batch}
 
 

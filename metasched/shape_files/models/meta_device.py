@@ -17,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from metasched.errors import InputError, summary
+from metasched.kinds.grouped.library import gate_of
 from metasched.shape_files.models.layers import ExpertLayer, Layer, Linear, Model, group_of
 
 # These name code or weights to fetch: an attention implementation may be a repository of kernels.
@@ -154,9 +155,10 @@ def _experts(model: Any, name: str, module: Any, weights: Mapping[str, Any]) -> 
             f"the experts in {name} ({type(module).__name__}) are of a form that is not supported"
         )
     (experts, hidden, inner), up = down.shape, next(iter(stacks.values()))
-    if getattr(module, "is_transposed", up.shape[2] != hidden):
+    if transposed := getattr(module, "is_transposed", up.shape[2] != hidden):
         hidden, inner = inner, hidden
     gated = sum(each.numel() for each in stacks.values()) == 2 * down.numel()
-    keys = ("mlp_hidden_act", "hidden_activation", "hidden_act")
-    activation = next((str(getattr(text, key)) for key in keys if getattr(text, key, None)), "silu")
-    return ExpertLayer(name, hidden, inner, experts, top_k, activation, gated)
+    plain = gated and hasattr(module, "_apply_gate") and not getattr(module, "has_post_expert_norm", False)
+    activation, interleaved = (gate_of(module) if plain else None) or (None, False)
+    details = "nn" if transposed else "nt", interleaved, getattr(module, "has_bias", False)
+    return ExpertLayer(name, hidden, inner, experts, top_k, activation, gated, *details)

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from metasched.errors import InputError
-from metasched.shape_files.models.layers import ExpertLayer, Format, expert_products, unbatched_if_quantized
+from metasched.shape_files.models.layers import ExpertLayer, Format, expert_rows
 from metasched.shape_files.rows import RawRows, Reading
 
 
@@ -27,18 +26,23 @@ def vllm_rows(configurations: Mapping[str, Any], file_name: str, reading: Readin
     form, dtype = _format(file_name, reading)
     rows = [int(key) for key in configurations if key.isdecimal()]
     if "E" not in sizes:
-        products = [{"m": m, "n": sizes["N"], "k": sizes["K"], "layout": "nt"} for m in rows]
+        products = [
+            {"m": m, "n": sizes["N"], "k": sizes["K"], "layout": "nt"} | form.values(dtype) for m in rows
+        ]
     elif reading.hidden_size and reading.top_k:
+        if dtype == "int8":
+            reading.note("experts with int8 weights take 16-bit activations; bf16 is the default (--dtype)")
+            form, dtype = Format(weights="int8"), reading.defaults.get("dtype", "bf16")
         layer = ExpertLayer(
             "experts", reading.hidden_size, sizes["N"], sizes["E"], reading.top_k, format=form
         )
-        products = [each for tokens in rows for each in expert_products(layer, tokens, reading)]
+        products = [each for tokens in rows for each in expert_rows(layer, tokens, dtype, reading)]
     else:
         raise InputError(
             "vLLM's configurations of experts omit two of the model's sizes; give --hidden-size and --top-k"
         )
-    for values in products:
-        yield f"M = {values['m']}", partial(unbatched_if_quantized, values | form.values(dtype), reading)
+    for m, values in zip(rows, products, strict=True):
+        yield f"M = {m}", values.copy
 
 
 def _format(file_name: str, reading: Reading) -> tuple[Format, Any]:
