@@ -5,6 +5,7 @@ This runs in a worker, so a kernel that crashes takes no user's program with it.
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from metasched.compiler.builder import Builder
 from metasched.errors import BuildError
@@ -14,12 +15,12 @@ from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import load_executable
 from metasched.spaces import SPACES, Space
 from metasched.target import Target
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 _TRIES = 2  # in each space
 
 
-def _likeliest(workload: Matmul, target: Target) -> Iterator[tuple[Space, Decisions]]:
+def _likeliest(workload: Any, target: Target) -> Iterator[tuple[Space, Decisions]]:
     offered = [each for each in SPACES.values() if each.suits(workload) and each.share(workload, target)]
     for space in sorted(offered, key=lambda each: -each.share(workload, target)):
         for sketch in sorted(space.sketches(workload, target), key=lambda each: -each.weight)[:_TRIES]:
@@ -28,7 +29,7 @@ def _likeliest(workload: Matmul, target: Target) -> Iterator[tuple[Space, Decisi
 
 
 class DefaultKernels:
-    def checked(self, workload: Matmul, target: Target) -> Artifact:
+    def checked(self, workload: Workload, target: Target) -> Artifact:
         faults = []
         with closing(open_harness(workload, target)) as harness:
             for space, decisions in _likeliest(workload, target):

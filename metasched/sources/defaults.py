@@ -8,7 +8,7 @@ from metasched.runtime.artifact import Artifact
 from metasched.runtime.kernel import Kernel
 from metasched.target import Target
 from metasched.workers.worker import Worker
-from metasched.workload import Matmul
+from metasched.workload import Workload
 
 # A worker takes seconds to start, and a model asks for one kernel after another. But it holds device memory.
 _LINGER_SECONDS = 5
@@ -24,7 +24,7 @@ class _Checker:
         self._worker = Worker("metasched.measure.default_kernel:DefaultKernels")
         self._calls = 0
 
-    def checked(self, workload: Matmul, target: Target) -> Artifact:
+    def checked(self, workload: Workload, target: Target) -> Artifact:
         """The caller holds the lock."""
         self._calls += 1
         try:
@@ -44,10 +44,10 @@ class _Checker:
 
 
 _checker = _Checker()
-_kernels: dict[tuple[Matmul, Target, int], Kernel] = {}
+_kernels: dict[tuple[Workload, Target, int], Kernel] = {}
 
 
-def default_kernel(workload: Matmul, target: Target) -> Kernel:
+def default_kernel(workload: Workload, target: Target) -> Kernel:
     with _checker.lock:
         if (known := (workload, target, target.index)) not in _kernels:
             cache, key = DiskCache(), kernel_cache_key(workload, target, "checked default", {})

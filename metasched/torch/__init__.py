@@ -7,10 +7,11 @@ from metasched.torch.inductor import backend
 from metasched.torch.layers import TunedLinear
 from metasched.torch.linear_layers import tune_linear_layers
 from metasched.torch.optimizing import optimize, report, restore
-from metasched.torch.quantized import QuantizedLinear, load_quantized
+from metasched.torch.quantized import QuantizedExperts, QuantizedLinear, load_quantized
 from metasched.torch.reports import Report
 
 __all__ = [
+    "QuantizedExperts",
     "QuantizedLinear",
     "Report",
     "TunedLinear",

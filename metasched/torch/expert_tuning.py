@@ -8,8 +8,12 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+import torch
+
 from metasched.torch.examples import Example, difference
-from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_of, stored_for
+from metasched.torch.expert_ops import stored_for
+from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_of
+from metasched.torch.quantized.experts import QuantizedExperts
 from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.searching import tune_all
 from metasched.torch.timing import compare
@@ -18,9 +22,26 @@ from metasched.workload.derived import buckets
 
 _RACE_SECONDS = 2.0
 
+Call = tuple[int, int, Any]
+
 
 def has_tunable_experts(model: Any) -> bool:
-    return any(is_experts(each) and isinstance(layer_of(each, 1), Experts) for each in model.modules())
+    return any(isinstance(_layer_of(each, 1, None), Experts) for each in experts_in(model).values())
+
+
+def experts_in(model: Any) -> dict[str, Any]:
+    named = model.named_modules()
+    return {name: each for name, each in named if is_experts(each) or isinstance(each, QuantizedExperts)}
+
+
+def _layer_of(module: Any, top_k: int, dtype: Any) -> Experts | str:
+    if isinstance(module, QuantizedExperts):
+        return module.layer(top_k, dtype or torch.bfloat16)
+    return layer_of(module, top_k)
+
+
+def _device_of(module: Any) -> Any:
+    return (module.down_packed_v1 if isinstance(module, QuantizedExperts) else module.down_proj).device
 
 
 def use_kernels(modules: Sequence[Any], db: str | None) -> None:
@@ -37,14 +58,15 @@ def restore_experts(model: Any) -> None:
             module.config._experts_implementation_internal = settings.earlier
 
 
-def _calls(example: Example, modules: Sequence[Any]) -> dict[Any, Counter[tuple[int, int]]]:
-    """For each module, how often it met each number of tokens and top_k."""
-    found: dict[Any, Counter[tuple[int, int]]] = defaultdict(Counter)
+def _calls(example: Example, modules: Sequence[Any]) -> dict[Any, Counter[Call]]:
+    """For each module, how often it met each number of tokens, top_k and dtype."""
+    found: dict[Any, Counter[Call]] = defaultdict(Counter)
 
     def note(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-        ids = next(each for each in (*arguments, *keywords.values()) if not each.is_floating_point())
+        x, *routing = (*arguments, *keywords.values())
+        ids = next(each for each in (x, *routing) if not each.is_floating_point())
         if ids.ndim == 2 and len(ids):
-            found[module][tuple(ids.shape)] += 1
+            found[module][len(ids), ids.shape[1], x.dtype] += 1
 
     with ExitStack() as hooks:
         for module in modules:
@@ -54,21 +76,17 @@ def _calls(example: Example, modules: Sequence[Any]) -> dict[Any, Counter[tuple[
 
 
 def _choices(
-    layer: Experts, wanted: Sequence[Experts], db: str | None, failures: Mapping[Any, str]
+    layer: Experts, wanted: Sequence[Experts], device: Any, db: str | None, failures: Mapping[Any, str]
 ) -> list[RowsReport]:
-    stored, found = stored_for(layer, db), []
+    stored, found = stored_for(layer, device, db), []
+    what = f"{layer.weights} experts" if layer.weights else "experts"
     for workload in wanted or dict.fromkeys(each.record.workload for each in stored.parts):
         assert workload.rows
-        parts = [stored.part(tokens) for tokens in (workload.rows[0], workload.rows[-1])]
-        names = ", ".join(sorted({kernel.name for each in parts if each and (kernel := stored.kernel(each))}))
-        lost = (
-            "PyTorch's own calls won the search" if any(parts) else failures.get(workload, "it is not tuned")
-        )
-        found.append(
-            RowsReport(
-                workload.rows[0], workload.rows[-1], "experts", names or None, None if names else lost, None
-            )
-        )
+        ends = workload.rows[0], workload.rows[-1]
+        names = ", ".join(sorted({kernel.name for tokens in ends if (kernel := stored.kernel(tokens))}))
+        lost = "a default kernel runs: " * bool(layer.weights) + failures.get(workload, "it is not tuned")
+        lost = "PyTorch's own calls won the search" if any(map(stored.part, ends)) else lost
+        found.append(RowsReport(*ends, what, names or None, None if names else lost, None))
     return found
 
 
@@ -98,6 +116,19 @@ def _judged(
     return replace(report, speedup=race.speedup * (report.speedup or 1))
 
 
+def _tune(
+    counts: Mapping[tuple[Any, str | None], Counter[Experts]], deadline: float, options: Mapping[str, Any]
+) -> dict[Any, str]:
+    """`counts` are by device and database. Returns the reasons for which workloads have no result."""
+    failures: dict[Any, str] = {}
+    for place, ((device, db), own) in enumerate(counts.items()):
+        left = max(deadline - monotonic(), 0.001) / (len(counts) - place)
+        failures |= tune_all(
+            own, device, db, **options, **({"time": left} if left < math.inf else {})
+        ).failures
+    return failures
+
+
 def with_experts(
     report: Report,
     model: Any,
@@ -109,51 +140,58 @@ def with_experts(
     options: Mapping[str, Any],
 ) -> Report:
     """Makes the model's experts run tuned kernels, and adds them to the report of its other layers."""
-    start, named = monotonic(), {name: each for name, each in model.named_modules() if is_experts(each)}
+    start, named = monotonic(), experts_in(model)
     if not named:
         return report
+    packed = {name for name, each in named.items() if isinstance(each, QuantizedExperts)}
+    places = {
+        name: (_device_of(each), db or (each.db if name in packed else None)) for name, each in named.items()
+    }
     with ExitStack() as resources:
         resources.callback(restore_experts, model)
+        restore_experts(model)
         if example:
             resources.enter_context(example.preserving())
         calls = _calls(example, list(named.values())) if example else {}
-        layers, skipped, counts = {}, {}, Counter[Experts]()
+        layers, skipped = {}, {}
+        counts: dict[tuple[Any, str | None], Counter[Experts]] = defaultdict(Counter)
         for name, module in named.items():
-            shapes = calls.get(module, Counter())
-            top_k = next(
-                (k for _, k in shapes), None if example else getattr(module.config, "num_experts_per_tok", 0)
-            )
-            layer = layer_of(module, top_k) if top_k else "no example called it"
+            seen = calls.get(module, Counter())
+            usual = 0 if example else getattr(module.config, "num_experts_per_tok", 0)
+            _, top_k, dtype = next(iter(seen), (0, usual, getattr(model, "dtype", None)))
+            layer = _layer_of(module, top_k, dtype) if top_k else "no example called it"
             if isinstance(layer, str) or (example and example.backward):
                 skipped[name] = layer if isinstance(layer, str) else "the experts' kernels have no gradients"
                 continue
-            spans = tokens or [range(rows, rows + 1) for rows, _ in sorted(shapes)]
+            spans = tokens or [range(rows, rows + 1) for rows in sorted({rows for rows, *_ in seen})]
             wanted = [each for span in spans for each in buckets(layer.with_rows(span[0], span[-1]))]
             layers[name] = layer, wanted
             for each in wanted:
-                counts[each] += sum(count for (rows, _), count in shapes.items() if rows in each.rows) or 1
-        failures: Mapping[Any, str] = {}
-        if example and counts:
-            limit = {"time": max(deadline - monotonic(), 0.001)} if deadline < math.inf else {}
-            failures = tune_all(counts, "cpu", db, **options, **limit).failures
-        choices = {name: _choices(layer, wanted, db, failures) for name, (layer, wanted) in layers.items()}
-        modules = [named[name] for name, own in choices.items() if any(each.kernel for each in own)]
+                counts[places[name]][each] += sum(seen[call] for call in seen if call[0] in each.rows) or 1
+        failures = _tune(counts, deadline, options) if example else {}
+        choices = {name: _choices(*layers[name], *places[name], failures) for name in layers}
+        switched = [
+            name for name in choices if name not in packed and any(each.kernel for each in choices[name])
+        ]
+        modules = [named[name] for name in switched]
         # Kernels for other numbers of tokens than the example's rest on their searches.
         runs = any(
             each.kernel and each.least <= rows <= each.most
-            for name, own in choices.items()
-            for each in own
-            for rows, _ in calls.get(named[name], ())
+            for name in switched
+            for each in choices[name]
+            for rows, *_ in calls.get(named[name], ())
         )
         verdict = _judged(report, model, modules, example, db, timed) if example and runs else report
     if isinstance(verdict, str):
-        choices = {
-            name: [replace(each, kernel=None, reason=each.reason or verdict) for each in own]
-            for name, own in choices.items()
-        }
+        for name in switched:
+            choices[name] = [
+                replace(each, kernel=None, reason=each.reason or verdict) for each in choices[name]
+            ]
     else:
         report = verdict
         use_kernels(modules, db)
+    for name in packed:
+        named[name].db = places[name][1]
     added = (
         LayerReport(name, each.inner, each.hidden, None, tuple(choices[name]))
         for name, (each, _) in layers.items()

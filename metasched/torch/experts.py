@@ -1,36 +1,28 @@
 """transformers' `experts_implementation="metasched"`. What no kernel serves runs transformers' own code."""
 
 import functools
-import logging
+import gc
+import operator
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
-from metasched.dispatch.selection import silenced
 from metasched.dispatch.torch_product import plain
-from metasched.errors import summary
-from metasched.hardware import resolve_target
-from metasched.kinds.grouped.library import TorchLibrary
+from metasched.kinds.grouped.library import gate_of
 from metasched.runtime import torch_state
-from metasched.runtime.kernel import Kernel
-from metasched.runtime.source import KernelSource, change_listeners
-from metasched.sources.choosing import Part, parts_of
-from metasched.sources.loading import load_part
-from metasched.sources.opening import open_source
+from metasched.torch.expert_ops import Stored, described, experts, stored_for, warn_once, within
 from metasched.workload import Experts
-from metasched.workload.experts import CLAMPED, Gate
-from metasched.workload.routing import UNIFORM
 
 NAME = "metasched"
 SETTINGS = "_metasched_experts"  # on a module that `optimize` has changed
 _REGISTRY = "transformers.integrations.moe"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-log = logging.getLogger("metasched")
-_warned: set[Any] = set()
+_modules = WeakValueDictionary[int, Any]()  # by the id of their `down_proj`
 
 
 @dataclass(frozen=True)
@@ -41,155 +33,140 @@ class Settings:
 
 def is_experts(module: Any) -> bool:
     """transformers gives these to every module whose implementation can be chosen."""
-    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
-
-
-def _gate_of(module: Any) -> tuple[str, bool] | None:
-    """The activation, and whether gate and up alternate. A model may define any gate, so ours are tried."""
-    sizes = torch.logspace(-2, 6, 64, dtype=torch.float64, device="cpu")
-    values = torch.cat([-sizes, sizes])
-    g, up = (each.flatten()[None] for each in torch.meshgrid(values, values[::9], indexing="ij"))
-    names = ["silu", "gelu", "gelu_tanh"]
-    if hasattr(module, "alpha") and hasattr(module, "limit"):
-        names.append(f"{CLAMPED}({float(module.alpha)},{float(module.limit)})")
-    for interleaved in (False, True):
-        theirs = module._apply_gate(
-            torch.stack([g, up], -1).flatten(1) if interleaved else torch.cat([g, up], 1)
-        )
-        for name in names:
-            if torch.allclose(theirs, TorchLibrary().gated(Gate.parse(name), g, up), 1e-6, 1e-6):
-                return name, interleaved
-    return None
+    marked = all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
+    return marked and hasattr(module, "down_proj")
 
 
 _layer = functools.lru_cache(maxsize=256)(Experts)
 
 
-def layer_of(module: Any, top_k: int) -> Experts | str:
-    """The module as a workload of one token, or why no kernel computes it."""
+def inputs_of(module: Any) -> list[Any]:
+    """Its two weights, and then their biases if it has any."""
+    biases = [module.gate_up_proj_bias, module.down_proj_bias] if module.has_bias else []
+    return [module.gate_up_proj, module.down_proj, *biases]
+
+
+def _gate_settings(module: Any) -> tuple[Any, ...]:
+    activation = type(getattr(module, "act_fn", None)).__name__
+    return activation, getattr(module, "alpha", None) or 0.0, getattr(module, "limit", None) or 0.0
+
+
+def layer_with(module: Any, top_k: int, dtype: Any) -> Experts | str:
+    """The module as a workload of one token, or why no kernel computes it. Its weights need no memory."""
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         return "these experts have no gate, or have a norm of their own"
-    gate_up, down = module.gate_up_proj, module.down_proj
-    if not plain(gate_up, down) or gate_up.dtype not in _KERNEL_DTYPES or down.dtype != gate_up.dtype:
-        return "these experts' weights are not plain float32, bfloat16 or float16 tensors"
-    if not gate_up.is_cpu:
-        return f"there are no kernels for experts on {gate_up.device.type} yet"
-    if not (gate_up.is_contiguous() and down.is_contiguous()):
-        return "these experts' weights are not contiguous"
-    defined_by = (
-        type(getattr(module, "act_fn", None)),
-        getattr(module, "alpha", 0),
-        getattr(module, "limit", 0),
-    )
-    if vars(module).get("_metasched_gate", (None,))[0] != defined_by:
-        try:
-            gate = _gate_of(module)
-        except (RuntimeError, TypeError, ValueError):  # it has weights of its own, say
-            gate = None
-        vars(module)["_metasched_gate"] = defined_by, gate
+    if vars(module).get("_metasched_gate", (None,))[0] != _gate_settings(module):
+        vars(module)["_metasched_gate"] = _gate_settings(module), gate_of(module)
     if (gate := module._metasched_gate[1]) is None:
         return "no kernel has these experts' gate"
-    experts, hidden, inner = (down.mT if module.is_transposed else down).shape
-    if top_k > experts:
+    count, hidden, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+    if top_k > count:
         return "this device holds fewer experts than a token goes to"
-    layout = "nn" if module.is_transposed else "nt"
-    return _layer(
-        1,
-        hidden,
-        inner,
-        experts,
-        top_k,
-        down.dtype,
-        gate[0],
-        layout=layout,
-        interleaved=gate[1],
-        bias=module.has_bias,
-    )
+    details = {
+        "layout": "nn" if module.is_transposed else "nt",
+        "interleaved": gate[1],
+        "bias": module.has_bias,
+    }
+    return _layer(1, hidden, inner, count, top_k, dtype, gate[0], **details)
 
 
-class _Stored:
-    """What a source holds for one layer, at any number of tokens and whatever routing it was timed on."""
-
-    def __init__(self, layer: Experts, db: str | None) -> None:
-        self.parts: list[Part] = []
-        self._kernels: dict[int, Kernel | None] = {}
-        try:
-            self._source: KernelSource = open_source(db)
-            found = self._source.find(target := resolve_target("cpu"), kind=layer.kind)
-        except Exception as error:
-            _warn_once(
-                summary(error), f"no tuned experts are used until metasched.refresh(): {summary(error)}"
-            )
-            return
-        for tuned in found:
-            stored: Any = tuned.best.workload
-            if replace(stored.at(1), routing=UNIFORM) == layer:
-                parts = parts_of(tuned, target, own_library=True)
-                self.parts += [replace(each, rows=each.rows or stored.rows) for each in parts]
-        self.parts.sort(key=lambda each: len(each.record.workload.rows or ()))
-
-    def part(self, tokens: int) -> Part | None:
-        return next((each for each in self.parts if tokens in (each.rows or ())), None)
-
-    def kernel(self, part: Part) -> Kernel | None:
-        """None where the library won, or the kernel cannot be loaded."""
-        if part.call:
-            return None
-        if (key := part.record.id) not in self._kernels:
-            try:
-                self._kernels[key] = load_part(self._source, part, resolve_target("cpu"))
-            except Exception as error:
-                log.warning("the kernel for %s cannot be used: %s", part.record.workload, summary(error))
-                self._kernels[key] = None
-        return self._kernels[key]
+def layer_of(module: Any, top_k: int) -> Experts | str:
+    """As `layer_with`, for the weights that the module has."""
+    weights = inputs_of(module) if module.has_gate else [module.down_proj]
+    dtype = weights[0].dtype
+    if not plain(*weights) or dtype not in _KERNEL_DTYPES or any(each.dtype != dtype for each in weights):
+        return "these experts' weights are not plain float32, bfloat16 or float16 tensors"
+    if not all(each.is_contiguous() for each in weights):
+        return "these experts' weights are not contiguous"
+    return layer_with(module, top_k, dtype)
 
 
-stored_for = functools.lru_cache(maxsize=256)(_Stored)
-change_listeners.append(stored_for.cache_clear)
+def _obstacle(module: Any, x: Any, shares: Any) -> str | None:
+    """Why no kernel takes this call of a layer that kernels compute. Dynamo can trace it."""
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (x, shares, *inputs_of(module))):
+        return "the experts' kernels have no gradients; use torch.no_grad() for inference"
+    alike = x.dtype == module.down_proj.dtype and shares.dtype in _KERNEL_DTYPES
+    if not alike or x.ndim != 2 or torch.is_autocast_enabled(x.device.type):
+        return "the experts' kernels take a matrix in their weights' dtype, and no autocast"
+    return None
 
 
-def _warn_once(key: Any, message: str) -> None:
-    if key not in _warned and not silenced.get():
-        _warned.add(key)
-        log.warning("%s", message)
+def warn_of_miss(layer: Experts, tokens: int, device: Any, stored: Stored) -> None:
+    """That the library won its race is nothing to tell."""
+    if tokens and not stored.part(tokens):
+        wanted, baseline = layer.at(tokens), ', baseline="pytorch"' * (device.type == "cpu")
+        remedy = f'metasched.tune(metasched.{wanted!r}, "{device}"{baseline}), or metasched.torch.optimize'
+        warn_once(layer, f"{wanted} is not tuned, so transformers' own experts run it; run {remedy}")
 
 
-def _tuned(module: Any, x: Any, ids: Any, weights: Any, settings: Settings | None) -> Any:
+def _eagerly(module: Any, x: Any, ids: Any, shares: Any, settings: Settings | None) -> Any:
     """The result; or why there is none; or None where that is nothing to tell."""
     if isinstance(layer := layer_of(module, ids.shape[-1]), str):
         return layer
-    biases = {
-        f"{name}_bias": getattr(module, f"{name}_proj_bias") for name in ("gate_up", "down") * layer.bias
-    }
-    inputs = x, module.gate_up_proj, module.down_proj, ids, weights
-    if torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *biases.values())):
-        return "the experts' kernels have no gradients; use torch.no_grad() for inference"
-    if not plain(x, ids, weights, *biases.values()) or torch_state.transformed() or torch_state.intercepted():
+    if obstacle := _obstacle(module, x, shares):
+        return obstacle
+    if not plain(x, ids, shares) or torch_state.transformed() or torch_state.intercepted():
         return "PyTorch is tracing or transforming these experts"
-    alike = all(each.dtype == inputs[1].dtype for each in (x, *biases.values()))
-    if not alike or weights.dtype not in _KERNEL_DTYPES or torch.is_autocast_enabled("cpu"):
-        return "the experts' kernels take one dtype, and no autocast"
-    stored = stored_for(layer, settings.db if settings else None)
-    if x.ndim == 2 and (part := stored.part(len(x))):
-        kernel = stored.kernel(part)
-        return kernel and kernel(*inputs, **biases)
-    if len(x) and not settings:  # `optimize` has reported what it tuned
-        wanted = layer.at(len(x))
-        remedy = (
-            f'metasched.tune(metasched.{wanted!r}, "cpu", baseline="pytorch"), or metasched.torch.optimize'
-        )
-        _warn_once(layer, f"{wanted} is not tuned, so transformers' own experts run it; run {remedy}")
+    stored = stored_for(layer, x.device, settings.db if settings else None)
+    if kernel := stored.kernel(len(x)):
+        gate_up, down, *biases = inputs_of(module)
+        named = dict(zip(("gate_up_bias", "down_bias"), biases, strict=False))
+        return kernel(x, gate_up, down, ids.long(), shares.float(), **named)
+    if not settings:  # `optimize` has reported what it tuned
+        warn_of_miss(layer, len(x), x.device, stored)
     return None
+
+
+def module_with(weight: Any) -> Any:
+    """The experts whose `down_proj` this is, or None. A compiler hands out tensors, and not their modules."""
+    if getattr(_modules.get(id(weight)), "down_proj", None) is not weight:
+        modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+        _modules.update({id(each.down_proj): each for each in modules if is_experts(each)})
+    module = _modules.get(id(weight))
+    return module if getattr(module, "down_proj", None) is weight else None
+
+
+def _served(weight: Any, top_k: int, db: str | None) -> str:
+    """The layer as the operator takes it, the gate's settings, and the spans of tokens that are tuned.
+
+    They come as lines of text, which every release of Dynamo takes for a constant. Empty if no kernel serves.
+    """
+    module = module_with(weight) if plain(weight) else None
+    if module is None or isinstance(layer := layer_of(module, top_k), str):
+        return ""
+    spans = (f"{least} {most}" for least, most in stored_for(layer, weight.device, db).spans())
+    return "\n".join([described(layer), *map(str, _gate_settings(module)), *spans])
+
+
+# Dynamo calls it while it traces. `torch.compiler.assume_constant_result` says so too, but imports Dynamo.
+vars(_served)["_dynamo_marked_constant"] = True
+
+
+def _while_compiling(module: Any, x: Any, ids: Any, shares: Any, settings: Settings | None) -> Any:
+    db = settings.db if settings else None
+    served = _served(module.down_proj, operator.index(ids.shape[-1]), db)
+    if not served or _obstacle(module, x, shares):
+        return None
+    description, activation, alpha, limit, *spans = served.split("\n")
+    # Comparing the gate's settings makes Dynamo watch them, since layers may share one compiled graph.
+    if _gate_settings(module) != (activation, float(alpha), float(limit)):
+        return None
+    if not within(x.shape[0], [[int(end) for end in each.split()] for each in spans]):
+        return None
+    gate_up, down, *biases = inputs_of(module)
+    return experts(x, gate_up, down, ids.long(), shares.float(), biases, description, db)
 
 
 def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     inputs, settings = (hidden_states, top_k_index, top_k_weights), getattr(module, SETTINGS, None)
-    if not (torch.compiler.is_compiling() or torch_state.jit_tracing()):
-        result = _tuned(module, *inputs, settings)
-        if isinstance(result, str):
-            _warn_once(result, f"transformers' own experts run in place of tuned kernels: {result}")
-        elif result is not None:
-            return result
+    if torch.compiler.is_compiling():
+        result = _while_compiling(module, *inputs, settings)
+    else:
+        result = None if torch_state.jit_tracing() else _eagerly(module, *inputs, settings)
+    if isinstance(result, str):
+        warn_once(result, f"transformers' own experts run in place of tuned kernels: {result}")
+    elif result is not None:
+        return result
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     if settings and settings.earlier == "eager":

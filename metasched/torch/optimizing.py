@@ -17,8 +17,8 @@ from metasched.torch.examples import Example
 from metasched.torch.expert_tuning import has_tunable_experts, restore_experts, with_experts
 from metasched.torch.layers import as_linear, find_layers, revert
 from metasched.torch.proposals import from_source, from_survey
+from metasched.torch.quantized.expert_rounding import optimize_rounded
 from metasched.torch.quantized.layer import QuantizedLinear
-from metasched.torch.quantized.rounding import optimize_quantized
 from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.searching import Tokens, lasting_location, token_ranges, tune_all
 from metasched.torch.survey import shares, survey
@@ -71,7 +71,7 @@ def optimize(
         isinstance(each, QuantizedLinear) for each in model.modules()
     ):
         deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
-        outcome = optimize_quantized(
+        outcome = optimize_rounded(
             model, example, weights, scaling, rows, location, deadline, measure, options
         )
         _forget_reports(model)

@@ -15,12 +15,11 @@ from metasched.workload.dtypes import DTYPES, DType, dtype_of
 from metasched.workload.formats import TILE_ROWS, Packing, format_of
 from metasched.workload.matmul import MAX_EXTENT, MAX_OPERAND_BYTES
 from metasched.workload.operand import ROWS, Operand
-from metasched.workload.quantized import SCALE_BLOCK, SCALINGS
+from metasched.workload.quantized import ROUNDED_WITH, SCALE_BLOCK, SCALINGS
 from metasched.workload.routing import UNIFORM, chances, checked_routing
 
 FLOATS = ("float32", "bfloat16", "float16")
 MAX_GROUPS = 2**16
-_ROUNDED_FOR: dict[str | None, str] = {"fp8:b128": "block", "fp8": "row"}
 
 
 class Product(NamedTuple):
@@ -182,8 +181,8 @@ class Routed(Workload):
         return min(k, SCALE_BLOCK) if self.scaling == "block" else k
 
     def refusal(self, on_gpu: bool) -> str | None:
-        if self.rounds and _ROUNDED_FOR.get(self.weights) != self.scaling:
-            pairs = " or ".join(f"scaling={how} with weights={form}" for form, how in _ROUNDED_FOR.items())
+        if self.rounds and (self.scaling, self.weights) not in ROUNDED_WITH.items():
+            pairs = " or ".join(f"scaling={how} with weights={form}" for how, form in ROUNDED_WITH.items())
             return f"activations are rounded to fp8 only for {pairs}"
         return None
 

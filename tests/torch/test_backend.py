@@ -34,8 +34,6 @@ from tiny_models import (
     token_ids,
 )
 from torch._dynamo.utils import counters
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import config
 from torch.nn import functional
 from torch.testing import assert_close
 from untimed import tuned_without_a_race, won_by_the_library
@@ -54,26 +52,6 @@ def fresh_compiler():
     with torch.no_grad():
         yield
     torch.compiler.reset()
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs after our pass, which then run without Inductor's code."""
-    found = []
-
-    def only_our_pass(module, inputs, **_):
-        torch._inductor.compile_fx.view_to_reshape(module)
-        config.post_grad_custom_pre_pass(module.graph)
-        module.recompile()
-        found.append(module.graph)
-        return make_boxed_func(module)
-
-    def compile_with(module, inputs, options):
-        with torch._functorch.config.patch(enable_autograd_cache=False):
-            return torch._inductor.compile_fx.compile_fx(module, inputs, only_our_pass, options)
-
-    monkeypatch.setattr(torch._inductor, "compile", compile_with)
-    return found
 
 
 @pytest.fixture

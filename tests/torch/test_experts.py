@@ -8,43 +8,27 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
+from tiny_experts import FAMILIES, tiny
 from tiny_models import WIDTH, token_ids
 from untimed import tuned_without_a_race, won_by_the_library
 
 import metasched
 import metasched.torch
-from metasched import Experts, Kernel
-from metasched.torch import experts
+from metasched import Experts, GroupedMatmul, Kernel
+from metasched.torch import expert_ops
+from metasched.torch.inductor import experts as compiled_experts
+from metasched.torch.timing import Comparison
 
 LAYER = Experts(range(1, 13), WIDTH, 16, 4, 2)
 GPT_OSS = replace(LAYER, activation="gpt-oss", layout="nn", interleaved=True, bias=True)
 HALF = replace(LAYER, dtype="bf16", routing="skew:1")
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
-    "mixtral": {"num_local_experts": 4},
-    "deepseek_v3": {"n_routed_experts": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
-    | {"n_group": 1, "topk_group": 1, "q_lora_rank": 8, "kv_lora_rank": 8},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
-}
-
-
-def tiny(family, implementation="metasched", **options):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 16, "num_hidden_layers": 2, "num_experts_per_tok": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": WIDTH}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **FAMILIES[family], **options)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
-    for name, parameter in model.named_parameters():
-        if ".experts." in name or "router" in name or ".gate." in name:
-            torch.nn.init.normal_(parameter)  # so that the experts matter, and gates reach their clamp
-    return model.eval()
+PRODUCT = GroupedMatmul(range(1, 13), 16, 8, 3, "bf16")
 
 
 @pytest.fixture(scope="module")
 def bundle(cpu, tmp_path_factory):
     db = tmp_path_factory.mktemp("experts") / "tuning.db"
-    for workload in (LAYER, GPT_OSS, HALF):
+    for workload in (LAYER, GPT_OSS, HALF, PRODUCT, *metasched.backward(PRODUCT)):
         tuned_without_a_race(workload, cpu, db)
     metasched.bundle(db.with_suffix(".zip"), db=db)
     return db.with_suffix(".zip")
@@ -58,7 +42,7 @@ def ran(bundle, monkeypatch):
         Kernel, "__call__", lambda self, *a, **k: called.append(self.workload) or call(self, *a, **k)
     )
     monkeypatch.setenv("METASCHED_DB", str(bundle))
-    monkeypatch.setattr(experts, "_warned", set())
+    monkeypatch.setattr(expert_ops, "_warned", set())
     metasched.refresh()
     yield called
     metasched.refresh()
@@ -116,26 +100,97 @@ def test_what_no_kernel_serves_falls_back_with_one_warning(options, tokens, grad
 
 
 @pytest.mark.gpu
-def test_a_gpu_falls_back_with_one_warning(ran, caplog):
-    ours, theirs, ids = (
-        tiny("mixtral").cuda(),
-        tiny("mixtral", "eager").cuda(),
-        token_ids(1, 4, device="cuda"),
-    )
-    with torch.no_grad():
-        torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, atol=1e-3, rtol=1e-3)
-    (warning,) = warnings(caplog)
-    assert "no kernels for experts on cuda yet" in warning and not ran
-
-
-def test_a_compiled_model_keeps_one_graph(ran):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gpu_runs_the_kernels_in_a_graph_on_changing_routings(family, gpu, db, monkeypatch, caplog):
+    tuned_without_a_race(replace(GPT_OSS if family == "gpt_oss" else LAYER, dtype="bf16"), gpu, db)
+    monkeypatch.setenv("METASCHED_DB", db)
+    metasched.refresh()
     ours, theirs = (
-        tiny("mixtral", name).bfloat16().model.layers[0].mlp for name in ("metasched", "grouped_mm")
+        tiny(family, name).cuda().bfloat16().model.layers[0].mlp for name in ("metasched", "eager")
     )
-    x = torch.randn(1, 4, WIDTH).bfloat16()
+    x = torch.zeros(1, 7, WIDTH, device="cuda", dtype=torch.bfloat16)
     with torch.no_grad():
-        torch.testing.assert_close(torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x))
-    assert not ran
+        theirs(x)  # cuBLAS cannot start inside a capture, and our kernel must
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = first(ours(x))
+        for _ in range(2):
+            x.normal_()
+            graph.replay()
+            assert error(y, first(theirs(x))) < 0.02
+    assert not warnings(caplog)
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def error(found, expected):
+    return float((found - expected).float().norm() / expected.float().norm())
+
+
+@pytest.fixture
+def compiling(ran):
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_model_keeps_one_graph_and_runs_what_is_tuned(dynamic, ran, compiling):
+    ours, theirs = (tiny("gpt_oss", name).model.layers[0].mlp for name in ("metasched", "eager"))
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for tokens, kernels in ((4, 1), (12, 1), (13, 0)):
+        ran.clear()
+        x = torch.randn(1, tokens, WIDTH)
+        assert error(compiled(x)[0], theirs(x)[0]) < 1e-5 and len(ran) == kernels
+    ours.experts.limit = theirs.experts.limit = 1.0  # which no kernel is tuned for
+    assert error(compiled(x[:, :12])[0], theirs(x[:, :12])[0]) < 1e-5 and not ran
+
+
+@pytest.mark.parametrize(
+    ("family", "implementation"), [("qwen3_moe", "grouped_mm"), ("gpt_oss", "batched_mm")]
+)
+def test_the_backend_replaces_transformers_experts(
+    family, implementation, ran, bundle, compiling, graphs, monkeypatch
+):
+    monkeypatch.delenv("METASCHED_DB")
+    blocks = [each.mlp for each in tiny(family, implementation).model.layers]
+
+    def both(x):
+        return first(blocks[1](first(blocks[0](x)) / 100))
+
+    compiled = torch.compile(both, backend="metasched", options={"db": bundle}, fullgraph=True)
+    for tokens, kernels in ((4, 2), (5, 2), (13, 0)):
+        ran.clear()
+        x = torch.randn(1, tokens, WIDTH)
+        assert error(compiled(x), both(x)) < 1e-5 and len(ran) == kernels
+    assert not {"bmm", "sort"} & {getattr(each.target, "_opname", None) for each in graphs[0].nodes}
+    blocks[0].experts.register_forward_hook(lambda module, inputs, y: 2 * y)
+    torch.compiler.reset()
+    assert error(compiled(x[:, :4]), both(x[:, :4])) < 1e-5 and len(ran) == 1
+
+
+@pytest.mark.parametrize("speedup", [2, 0.5])
+def test_the_backend_replaces_grouped_products_that_are_faster(speedup, ran, compiling, graphs, monkeypatch):
+    def decided(before, after, seconds):
+        assert before() > 0 and after() > 0
+        ran.clear()
+        return Comparison.of([(speedup, 1)] * 5)
+
+    def product(a, b):
+        return torch.nn.functional.grouped_mm(a, b.mT, offs=ends)
+
+    monkeypatch.setattr(compiled_experts, "compare", decided)
+    ends, (a, b, gradient) = (
+        torch.tensor([2, 2, 8], dtype=torch.int32),
+        (torch.randint(-2, 3, shape).bfloat16().requires_grad_() for shape in [(8, 8), (3, 16, 8), (8, 16)]),
+    )
+    with torch.enable_grad():
+        results = [each(a, b) for each in (product, torch.compile(product, backend="metasched"))]
+        assert ran == [PRODUCT] * (speedup > 1)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y, (a, b), gradient)) for y in results))
+    assert set(ran) == (set(metasched.backward(PRODUCT)) if speedup > 1 else set())
 
 
 def test_optimize_puts_back_experts_that_change_the_outputs(ran, bundle, monkeypatch):

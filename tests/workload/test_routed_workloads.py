@@ -95,6 +95,6 @@ def test_timed_routings_follow_the_option(routing, shares):
 
 
 def test_what_has_no_kernels_is_refused_before_a_database_is_made(tmp_path):
-    with pytest.raises(InputError, match="only for scaling=block with weights=fp8:b128"):
+    with pytest.raises(InputError, match=r"only for .* or scaling=block with weights=fp8:b128"):
         metasched.tune(Experts(*LAYER, "bf16", weights="int8", scaling="row"), "cpu", db=tmp_path / "new.db")
     assert not list(tmp_path.iterdir())

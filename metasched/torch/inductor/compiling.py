@@ -23,6 +23,7 @@ from metasched.sources.opening import open_source
 from metasched.torch.fused_op import fused
 from metasched.torch.inductor.calls import Successors, rewrite
 from metasched.torch.inductor.choosing import Settings, chosen_calls
+from metasched.torch.inductor.experts import replace_experts, replace_grouped_products
 from metasched.torch.inductor.packed import join_packed_layers
 from metasched.torch.optimizing import DB_TAG
 from metasched.torch.searching import check_options, lasting_location
@@ -47,6 +48,7 @@ class ReplaceProducts(CustomGraphPass):  # type: ignore[misc]
         # Inductor traces with fake tensors, and our races need real ones.
         with _disable_current_modes(), torch.no_grad():
             join_packed_layers(graph, self.settings, self.successors.in_graph(graph))
+            replace_grouped_products(graph, self.settings)
             calls = chosen_calls(graph, self.settings, self.successors)
         search = json.dumps(dict(self.settings.search)) if self.settings.autotune else None
         rewrite(graph, calls, self.settings.db, search)
@@ -79,6 +81,8 @@ def compile_graph(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]
     earlier = patches.get(_HOOK, getattr(config, _HOOK)) or ()
     devices = sorted({str(each.device) for each in inputs if isinstance(each, torch.Tensor)})
     records = _digest_of_records(settings.db, devices)
+    with _disable_current_modes():
+        replace_experts(module, inputs, settings)
     patches[_HOOK] = ReplaceProducts(
         settings,
         Successors.among(
@@ -116,7 +120,8 @@ def _digest_of_records(db: str | None, devices: Sequence[str]) -> str | None:
             repr((device, each.best.workload, each.best.space, each.best.decisions, each.race))
             for device in devices
             if device.startswith(("cpu", "cuda"))
-            for each in source.find(resolve_target(device), kind="matmul")
+            for kind in ("matmul", "grouped", "experts")
+            for each in source.find(resolve_target(device), kind=kind)
         ]
     except Exception as error:  # dispatch warns of it, and the graph gets PyTorch's products
         log.debug("the records cannot be read: %s", summary(error))

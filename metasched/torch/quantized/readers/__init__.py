@@ -10,6 +10,7 @@ from metasched.torch.quantized.readers.compressed_tensors import CompressedTenso
 from metasched.torch.quantized.readers.fp8 import Fp8
 from metasched.torch.quantized.readers.gptq import Gptq
 from metasched.torch.quantized.readers.modelopt import ModelOpt
+from metasched.torch.quantized.readers.mxfp4 import Mxfp4
 
 __all__ = ["Reader", "reader_for"]
 
@@ -20,6 +21,7 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 
 

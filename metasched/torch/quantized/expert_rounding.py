@@ -1,0 +1,104 @@
+"""`optimize(weights=..., scaling=...)` for a model that may have experts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+from time import monotonic
+from typing import Any
+
+from metasched.errors import InputError
+from metasched.torch.examples import Example, difference
+from metasched.torch.expert_ops import described
+from metasched.torch.expert_tuning import experts_in, has_tunable_experts, restore_experts, with_experts
+from metasched.torch.experts import layer_of
+from metasched.torch.layers import find_layers
+from metasched.torch.quantized.experts import QuantizedExperts, packed_layer, round_experts
+from metasched.torch.quantized.layer import QuantizedLinear
+from metasched.torch.quantized.rounding import optimize_quantized
+from metasched.torch.reports import Report
+from metasched.workload import Experts
+from metasched.workload.formats import format_of
+from metasched.workload.quantized import ROUNDED_WITH
+
+_TIMED_RUNS = 5
+
+
+def _round(model: Any, weights: str, db: str | None) -> dict[str, str]:
+    """Returns why some experts keep their precision, by their names."""
+    skipped = {}
+    for name, module in experts_in(model).items():
+        if not isinstance(module, QuantizedExperts) and isinstance(layer := layer_of(module, 1), Experts):
+            try:
+                rounded = packed_layer(layer, weights)
+            except InputError as error:
+                skipped[name] = str(error)
+            else:
+                round_experts(module, rounded, db)
+    return skipped
+
+
+def _round_inputs(model: Any, scaling: str) -> bool:
+    """Returns whether any experts have weights that go with this scaling."""
+    packed = (each for each in model.modules() if isinstance(each, QuantizedExperts))
+    suited = [each for each in packed if each.layer().weights == ROUNDED_WITH[scaling]]
+    for module in suited:
+        module.description = described(replace(module.layer(), scaling=scaling))
+    return bool(suited)
+
+
+def _scaling_of_others(model: Any, weights: str | None, scaling: str | None) -> str | None:
+    """None if only experts could take it, which is no mistake."""
+    formats = {each.format for each in model.modules() if isinstance(each, QuantizedLinear)}
+    formats |= {format_of(weights).name} if weights and find_layers(model)[0] else set()
+    return None if scaling in ROUNDED_WITH and ROUNDED_WITH[scaling] not in formats else scaling
+
+
+def optimize_rounded(
+    model: Any,
+    example: Example | None,
+    weights: str | None,
+    scaling: str | None,
+    tokens: Sequence[range] | None,
+    db: str | None,
+    deadline: float,
+    timed: bool,
+    options: Mapping[str, Any],
+) -> Report:
+    """`optimize_quantized`, and the same for the model's experts. A failure leaves the model as it was."""
+    if not has_tunable_experts(model):
+        return optimize_quantized(model, example, weights, scaling, tokens, db, deadline, timed, options)
+
+    def measured() -> tuple[list[Any], float | None]:
+        if not (example and (weights or scaling)):
+            return [], None
+        with example.preserving():
+            outputs = example.outputs()
+            seconds = median(example.seconds() for _ in range(_TIMED_RUNS)) if timed else None
+        return outputs.first or outputs.last, seconds
+
+    start, earlier = monotonic(), [(each, type(each), dict(vars(each))) for each in model.modules()]
+    try:
+        expected, before = measured()
+        halfway, dense_scaling = (monotonic() + deadline) / 2, _scaling_of_others(model, weights, scaling)
+        report = optimize_quantized(
+            model, example, weights, dense_scaling, tokens, db, halfway, timed, options
+        )
+        restore_experts(model)
+        skipped = _round(model, weights, db) if weights else {}
+        if scaling and not _round_inputs(model, scaling) and not dense_scaling:
+            raise InputError(
+                f"scaling {scaling} is for layers with {ROUNDED_WITH[scaling]} weights; found none"
+            )
+        report = with_experts(report, model, example, tokens, db, deadline, timed, options)
+        found, after = measured()
+    except BaseException:
+        restore_experts(model)
+        for module, original, attributes in earlier:
+            module.__class__, module.__dict__ = original, attributes
+        raise
+    if expected:
+        speedup = before / after if before and after else None
+        report = replace(
+            report, seconds_before=before, speedup=speedup, difference=difference(expected, found)
+        )
+    return replace(report, skipped={**report.skipped, **skipped}, elapsed=monotonic() - start)

@@ -1,0 +1,25 @@
+import pytest
+import torch
+import torch._inductor.compile_fx
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs after our pass, which then run without Inductor's code."""
+    found = []
+
+    def only_our_pass(module, inputs, **_):
+        torch._inductor.compile_fx.view_to_reshape(module)
+        config.post_grad_custom_pre_pass(module.graph)
+        module.recompile()
+        found.append(module.graph)
+        return make_boxed_func(module)
+
+    def compile_with(module, inputs, options):
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return torch._inductor.compile_fx.compile_fx(module, inputs, only_our_pass, options)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_with)
+    return found
