@@ -6,6 +6,13 @@ from metasched.kinds.grouped.spaces.cpu import (
     CpuGroupedGradient,
     CpuGroupedOuter,
 )
+from metasched.kinds.grouped.spaces.hopper import HOPPER_SPACES
 from metasched.spaces.base import Space
 
-SPACES: tuple[Space, ...] = (CpuGroupedDot(), CpuGroupedOuter(), CpuGroupedGradient(), CpuGroupedDecode())
+SPACES: tuple[Space, ...] = (
+    CpuGroupedDot(),
+    CpuGroupedOuter(),
+    CpuGroupedGradient(),
+    CpuGroupedDecode(),
+    *HOPPER_SPACES,
+)
