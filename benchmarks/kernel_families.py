@@ -8,10 +8,12 @@ import sys
 import numpy as np
 
 import metasched
-from metasched import Kernel, Matmul
+from metasched import Experts, GroupedMatmul, Kernel, Matmul
 from metasched.hardware import resolve_target, usable_cpus
+from metasched.kinds.grouped.routings import checked_routings, index_name
 from metasched.runtime.arrays import NumpyArrays
 from metasched.workers.builder_pool import BuilderPool
+from metasched.workload.routed import Routed
 
 # Each choice here changes how a kernel synchronises or addresses memory.
 TRAITS = (
@@ -22,6 +24,7 @@ TRAITS = (
     "promote",
     "lookahead",
     "ahead",
+    "direct",
     "overlap",
     "long_k",
     "stream_k",
@@ -58,6 +61,21 @@ WORKLOADS = {
         Matmul(7, 150, 272, dtype="fp8", layout="nt", scaling="block", min_m=3),
         Matmul(3, 37, 416, dtype="bf16", layout="nt", weights="mxfp4"),
     ],
+    "grouped_mma": [
+        Experts(range(2, 4), 264, 72, 9, 3, "bf16", "gpt-oss", layout="nn", interleaved=True, bias=True),
+        Experts(1, 384, 128, 9, 3, "f16", weights="fp8:b128", scaling="block"),
+        Experts(range(300, 401), 96, 32, 5, 4, "bf16", weights="mxfp4"),
+        GroupedMatmul(range(35, 51), 37, 200, 40, "f16"),
+        GroupedMatmul(19, 150, 272, 3, "fp8", scaling="block"),
+    ],
+    "grouped_cuda_cores": [
+        Experts(7, 19, 13, 3, 2, bias=True),
+        GroupedMatmul(9, 37, 21, 3, "fp8", scaling="row"),
+    ],
+    "grouped_gradient": [
+        GroupedMatmul(range(70, 91), 72, 136, 3, "bf16", layout="tn"),
+        GroupedMatmul(30, 13, 37, 3, layout="tn"),
+    ],
 }
 
 
@@ -71,6 +89,19 @@ def unlike_kernels(workload, target, space):
             yield candidate.decisions
 
 
+def launch(kernel, workload):
+    """On operands of ones, and with every routing of the checks if it takes one."""
+    arrays = {name: NumpyArrays().allocate(operand) for name, operand in workload.operands.items()}
+    for array in arrays.values():
+        np.copyto(array, 1, casting="unsafe")
+    routed = isinstance(workload, Routed)
+    for index in [{index_name(workload): each} for _, each in checked_routings(workload)] if routed else [{}]:
+        ways = {"position": {}, "keyword": {}, "out": {}}
+        for name, array in (arrays | index).items():
+            ways[workload.operands[name].passed_by][name] = array
+        kernel(*ways["position"].values(), out=next(iter(ways["out"].values())), **ways["keyword"])
+
+
 def main(spaces):
     target = resolve_target("cuda")
     with BuilderPool(usable_cpus()) as builders:
@@ -82,12 +113,8 @@ def main(spaces):
         ]
         for workload, decisions, build in builds:
             kernel = Kernel.from_artifact(workload, target, build.result())
-            operands = workload.at(workload.min_m or workload.m).operands
-            arrays = {name: NumpyArrays().allocate(operand) for name, operand in operands.items()}
-            for array in arrays.values():
-                np.copyto(array, 1, casting="unsafe")
             print(kernel.name, {name: value for name, value in decisions.items() if value}, flush=True)
-            kernel(arrays.pop("a"), arrays.pop("b"), out=arrays.pop("c"), **arrays)
+            launch(kernel, workload.at(workload.rows[0]))
     print(f"{len(builds)} kernels launched")
 
 

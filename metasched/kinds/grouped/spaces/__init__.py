@@ -6,7 +6,8 @@ from metasched.kinds.grouped.spaces.cpu import (
     CpuGroupedGradient,
     CpuGroupedOuter,
 )
-from metasched.kinds.grouped.spaces.hopper import HOPPER_SPACES
+from metasched.kinds.grouped.spaces.mma.gradient import GroupedGradient
+from metasched.kinds.grouped.spaces.mma.space import GroupedCudaCores, GroupedMma
 from metasched.spaces.base import Space
 
 SPACES: tuple[Space, ...] = (
@@ -14,5 +15,7 @@ SPACES: tuple[Space, ...] = (
     CpuGroupedOuter(),
     CpuGroupedGradient(),
     CpuGroupedDecode(),
-    *HOPPER_SPACES,
+    GroupedMma(),
+    GroupedCudaCores(),
+    GroupedGradient(),
 )

@@ -117,7 +117,7 @@ class SortedRouting:
         return self._address(thread, 2, slot)
 
     def runs(self, thread: Thread, run: Expr = 0) -> Expr:
-        """Four words: the expert, the first row, the end and a zero. Those past the last run are all zeros."""
+        """Four words: the expert, the first row, the end and a zero. Past the last run, all are zeros."""
         return self._address(thread, 3, 4 * wide(run))
 
     def sort_kernel(self, pdl: int) -> Any:
@@ -127,7 +127,7 @@ class SortedRouting:
         return build_kernel(grid, buffers, [], lambda thread: sort.emit(thread, pdl))
 
     def sum_kernel(self, results_at: int, dtype: DType, pdl: int) -> Any:
-        """Writes `y` from unweighted results, [rows, hidden] in `dtype`, `results_at` bytes into the workspace."""
+        """Writes `y` from unweighted results: [rows, hidden], `results_at` bytes into the workspace."""
         workload = self.workload
         length = VECTOR_BYTES // max(dtype.size, workload.in_type.size)
         while workload.hidden % length:
