@@ -16,7 +16,7 @@ from metasched.target import Target
 
 THREADS = 256
 # Eviction hints can keep part of a rotation in L2, so it is several times as large.
-ROTATION_IN_L2S = 4
+_ROTATION_IN_L2S = 4
 
 
 class Findings(ctypes.Structure):
@@ -39,14 +39,22 @@ class CheckingGpu:
         call(driver.cuCtxSetCurrent, primary_context(target.index))
         self.target, self.memory, self._kernels = target, DeviceMemory(), CudaModule(cubin)
         self.stream = int(call(driver.cuStreamCreate, 0))
-        self.rotation_bytes = ROTATION_IN_L2S * target.cache_bytes
+        self.rotation_bytes = _ROTATION_IN_L2S * target.cache_bytes
         self._flush_memory = self.poisoned(self.rotation_bytes)
+        self._workspace = self._workspace_bytes = 0
         self.clock = GpuClock(target, self.stream, self._flush_l2)
 
     def poisoned(self, byte_count: int) -> int:
         address = self.memory.allocate(byte_count)
         call(driver.cuMemsetD16Async, address, INPUT_POISON, byte_count // 2, self.stream)
         return address
+
+    def workspace(self, byte_count: int) -> int:
+        """All kernels share it. A smaller one stays, because graphs that were captured point into it."""
+        if byte_count > self._workspace_bytes:
+            self._workspace_bytes = max(byte_count, 3 * self._workspace_bytes // 2)
+            self._workspace = self.memory.allocate(self._workspace_bytes)
+        return self._workspace
 
     def fill(self, address: int, byte: int, byte_count: int) -> None:
         call(driver.cuMemsetD8Async, address, byte, byte_count, self.stream)

@@ -94,7 +94,8 @@ class Stored:
     def spans(self) -> tuple[tuple[int, int], ...]:
         """The least and the most rows of each stretch that kernels serve."""
         stretches = [each.rows for each in self.parts if each.rows]
-        edges, found = sorted({edge for rows in stretches for edge in (rows.start, rows.stop)}), []
+        edges = sorted({edge for rows in stretches for edge in (rows.start, rows.stop)})
+        found: list[tuple[int, int]] = []
         for start, stop in itertools.pairwise(edges):
             if self.kernel(start):
                 found.append((found.pop()[0] if found and found[-1][1] == start - 1 else start, stop - 1))

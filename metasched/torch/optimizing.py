@@ -14,10 +14,10 @@ from metasched.durations import parse_seconds
 from metasched.errors import InputError
 from metasched.torch.changes import Change, apply, lay_out, race
 from metasched.torch.examples import Example
+from metasched.torch.expert_rounding import optimize_rounded
 from metasched.torch.expert_tuning import has_tunable_experts, restore_experts, with_experts
 from metasched.torch.layers import as_linear, find_layers, revert
 from metasched.torch.proposals import from_source, from_survey
-from metasched.torch.quantized.expert_rounding import optimize_rounded
 from metasched.torch.quantized.layer import QuantizedLinear
 from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.searching import Tokens, lasting_location, token_ranges, tune_all

@@ -64,7 +64,7 @@ def tensor_core_error(workload: Routed, k: int) -> float:
     if workload.in_type.size < 4:
         error += _DEVIATIONS * _EPSILON * math.sqrt(k) / 4  # tensor cores truncate, which does not cancel
     if workload.scaling:  # and they keep fewer digits of fp8 products
-        error += _DEVIATIONS * 2 * 2.0 ** -DTYPES["float8_e4m3fn"].product_digits / math.sqrt(k)
+        error += _DEVIATIONS * 2 * 2.0 ** -(DTYPES["float8_e4m3fn"].product_digits or 0) / math.sqrt(k)
     return error
 
 

@@ -6,8 +6,6 @@ from contextlib import closing
 from ctypes import c_double, c_int, c_int64, c_uint64, c_void_p
 from typing import Any
 
-from cuda.bindings import driver
-
 from metasched.baselines.cuda_c import View, statements_of, support_cubin, view_array
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.anchor import Anchor, cancelling_case, needs_anchor, not_invariant, require_right
@@ -23,20 +21,18 @@ from metasched.kinds.matmul.cases import (
 )
 from metasched.kinds.matmul.drawn_activations import drawn_activations
 from metasched.kinds.matmul.drawn_weights import drawn_weights
-from metasched.measure.cases import GUARD_BYTES, INPUT_POISON, POISON, Case, Verdict
-from metasched.measure.gpu_timer import GpuClock, GpuTimer
+from metasched.measure.cases import GUARD_BYTES, POISON, Case, Verdict
+from metasched.measure.gpu_checking import THREADS, CheckingGpu, Findings
+from metasched.measure.gpu_timer import GpuTimer
 from metasched.records import Timing
 from metasched.runtime.artifact import GPU_ALIGNMENT, ROWS, WORKSPACE
-from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call, primary_context
+from metasched.runtime.cuda_driver import DeviceMemory
 from metasched.runtime.executable import Executable
 from metasched.target import Target
 from metasched.workload import DTYPES, Matmul, Operand, OperandRole
 from metasched.workload.epilogue import gate_steps
 
 _FILES = "measure/checks.cu", "kinds/matmul/checks.cu"
-_THREADS = 256
-# Eviction hints can keep part of a rotation in L2, so it is several times as large.
-_ROTATION_IN_L2S = 4
 _MAX_ROTATION = 128
 
 
@@ -45,13 +41,6 @@ class _Draw(ctypes.Structure):
         ("limit", c_double),
         ("density", c_double),
         *((name, c_int) for name in ("integers", "signed", "mirror")),
-    )
-
-
-class _Findings(ctypes.Structure):
-    _fields_ = (
-        *((name, c_uint64) for name in ("wrong", "strays", "position")),
-        *((name, c_double) for name in ("found", "expected", "error_squares", "reference_squares")),
     )
 
 
@@ -69,49 +58,32 @@ class GpuHarness:
     screen_seconds, race_seconds = GpuTimer.screen_seconds, GpuTimer.race_seconds
 
     def __init__(self, workload: Matmul, target: Target) -> None:
-        call(driver.cuCtxSetCurrent, primary_context(target.index))
         self._workload, self._target = workload, target
         exact, random = exact_case(workload), random_case(workload, tensor_cores=True)
         self._anchored = [cancelling_case(workload, random)] if needs_anchor(workload) else []
         self.cases = exact, *self._anchored, random
-        self._memory = DeviceMemory()
-        self._workspace = self._workspace_bytes = 0
-        self._stream = int(call(driver.cuStreamCreate, 0))
-        self._kernels = CudaModule(checks_cubin(workload, target.arch))
-        self._findings = self._memory.allocate(ctypes.sizeof(_Findings))
-        self._flush_bytes = _ROTATION_IN_L2S * target.cache_bytes
-        self._flush_memory = self._poisoned(self._flush_bytes)
-
-        self._c_memory = self._memory.allocate(_guarded_bytes(workload.operands["c"]))
+        self._gpu = CheckingGpu(target, checks_cubin(workload, target.arch))
+        self._findings = self._gpu.memory.allocate(ctypes.sizeof(Findings))
+        self._c_memory = self._gpu.memory.allocate(_guarded_bytes(workload.operands["c"]))
         # The exact case lies on the least alignment that a kernel is promised.
         self._addresses = {
             case.name: self._draw(case, GPU_ALIGNMENT * (case is self.cases[0])) for case in self.cases
         }
         self._expected = {case.name: self._reference(case) for case in self.cases}
         self._rotation = self._rotate(self._addresses[self.cases[-1].name])
-        self._clock = GpuClock(target, self._stream, self._flush_l2)
-        call(driver.cuStreamSynchronize, self._stream)
+        self._gpu.wait()
         self._shorter: dict[int, GpuHarness] = {}
         for case in self._anchored:
             self._expect_anchor(case)
         self._shorter |= {each.m: GpuHarness(each, target) for each in shorter_workloads(workload)}
 
-    def _poisoned(self, byte_count: int) -> int:
-        address = self._memory.allocate(byte_count)
-        call(driver.cuMemsetD16Async, address, INPUT_POISON, byte_count // 2, self._stream)
-        return address
-
-    def _launch(self, kernel: str, items: int, *arguments: Any) -> None:
-        blocks = min(ceil_div(items, _THREADS), 16 * self._target.cores)
-        self._kernels.launch(kernel, blocks, _THREADS, self._stream, *arguments)
-
     def _fill(self, case: Case, name: str, address: int) -> None:
         operand, draw = self._workload.operands[name], case.draws[name]
         if operand.packed:
-            self._upload(drawn_weights(operand.packed, case, name).words, address)
+            self._gpu.upload(drawn_weights(operand.packed, case, name).words, address)
             return
         if name == "a" and self._workload.rounds_activations:
-            self._upload(drawn_activations(self._workload, case).stored.ravel()[: operand.span], address)
+            self._gpu.upload(drawn_activations(self._workload, case).stored.ravel()[: operand.span], address)
             return
         scale = operand.role is OperandRole.SCALE
         kernel = "fill_input" if name in INPUTS else "fill_scale" if scale else "fill_output"
@@ -120,31 +92,29 @@ class GpuHarness:
         view = View.of(
             operand, address, transposed=bool(draw.mirror) and not self._workload.k_contiguous(name)
         )
-        self._launch(kernel, math.prod(operand.extents), view, values, seed)
+        self._gpu.launch(kernel, math.prod(operand.extents), view, values, seed)
         if name == "a" and self._workload.norm:
-            self._launch("scale_rows", math.prod(operand.extents), view, (c_double * 4)(*row_factors(case)))
-
-    def _upload(self, array: Any, address: int) -> None:
-        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
-        call(driver.cuStreamSynchronize, self._stream)
+            self._gpu.launch(
+                "scale_rows", math.prod(operand.extents), view, (c_double * 4)(*row_factors(case))
+            )
 
     def _draw(self, case: Case, offset: int) -> dict[str, int]:
         addresses = {"c": self._c_memory + GUARD_BYTES + offset}
         for name, operand in self._workload.operands.items():
             if name != "c":
-                addresses[name] = self._poisoned(_guarded_bytes(operand)) + GUARD_BYTES + offset
+                addresses[name] = self._gpu.poisoned(_guarded_bytes(operand)) + GUARD_BYTES + offset
                 self._fill(case, name, addresses[name])
         return addresses
 
     def _reset_output(self, case: Case) -> None:
         byte_count = _guarded_bytes(self._workload.operands["c"])
-        call(driver.cuMemsetD8Async, self._c_memory, POISON, byte_count, self._stream)
+        self._gpu.fill(self._c_memory, POISON, byte_count)
         if self._workload.accumulate:
             self._fill(case, "c", self._addresses[case.name]["c"])
 
     def _reference(self, case: Case) -> int:
         workload, addresses = self._workload, self._addresses[case.name]
-        expected = self._memory.allocate(
+        expected = self._gpu.memory.allocate(
             workload.batch * workload.m * workload.n * workload.epilogue_type.size
         )
         self._reset_output(case)
@@ -162,11 +132,11 @@ class GpuHarness:
             operand, address = workload.operands[name], addresses[name]
             if operand.packed:
                 values = drawn_weights(operand.packed, case, name).values
-                self._upload(values, address := briefly.allocate(values.nbytes))
+                self._gpu.upload(values, address := briefly.allocate(values.nbytes))
                 operand = Operand.dense(name, DTYPES["float32"], values.shape)
             elif workload.rounds_activations:
                 values = drawn_activations(workload, case).rounded
-                self._upload(values, address := briefly.allocate(values.nbytes))
+                self._gpu.upload(values, address := briefly.allocate(values.nbytes))
                 operand = Operand.dense(name, operand.dtype, values.shape)
             return [View.of(operand, address, workload.transposed(name)), scales(name)]
 
@@ -174,10 +144,10 @@ class GpuHarness:
             views = [view for name in ("a", *workload.weight_names) for view in factor(name)]
             norm = [c_void_p(addresses.get("norm")), c_void_p(briefly.allocate(8 * workload.m))]
             if workload.norm:
-                self._launch("inverse_rms", workload.m, views[0], c_double(workload.norm), norm[1])
+                self._gpu.launch("inverse_rms", workload.m, views[0], c_double(workload.norm), norm[1])
             factors = (View * 6)(*views)
-            self._launch("reference", tiles * _THREADS, factors, *norm, operands, c_void_p(expected))
-            call(driver.cuStreamSynchronize, self._stream)
+            self._gpu.launch("reference", tiles * THREADS, factors, *norm, operands, c_void_p(expected))
+            self._gpu.wait()
         return expected
 
     def _expect_anchor(self, case: Case) -> None:
@@ -186,38 +156,32 @@ class GpuHarness:
             require_right(self.check(anchor, self.cases[-1]))
             self._run(anchor, case)
             view = View.of(c, self._addresses[case.name]["c"])
-            self._launch("adopt", math.prod(c.extents), view, c_void_p(self._expected[case.name]))
-            call(driver.cuStreamSynchronize, self._stream)
+            self._gpu.launch("adopt", math.prod(c.extents), view, c_void_p(self._expected[case.name]))
+            self._gpu.wait()
 
     def _rotate(self, first: dict[str, int]) -> list[dict[str, int]]:
         """Copies of the operands, so that a timed launch finds nothing of the last one's in L2."""
         workload = self._workload
-        count = min(
-            _MAX_ROTATION, ceil_div(_ROTATION_IN_L2S * self._target.cache_bytes, workload.bytes_moved)
-        )
+        count = min(_MAX_ROTATION, ceil_div(self._gpu.rotation_bytes, workload.bytes_moved))
         count = max(1, min(count, (1 << 30) // sum(each.span_bytes for each in workload.operands.values())))
         rotation = [first, *({} for _ in range(count - 1))]
         for name, operand in workload.operands.items():
             step = round_up(operand.span_bytes, 1024)
-            copies = self._memory.allocate(step * (count - 1))
+            copies = self._gpu.memory.allocate(step * (count - 1))
             for index, addresses in enumerate(rotation[1:]):
                 addresses[name] = copies + index * step
-                call(driver.cuMemcpyDtoDAsync, addresses[name], first[name], operand.span_bytes, self._stream)
+                self._gpu.copy(addresses[name], first[name], operand.span_bytes)
         return rotation
 
     def _workspace_for(self, executable: Executable) -> dict[str, int]:
-        if executable.workspace_bytes > self._workspace_bytes:
-            # The smaller one stays, because graphs that were captured earlier point into it.
-            self._workspace_bytes = executable.workspace_bytes
-            self._workspace = self._memory.allocate(self._workspace_bytes)
-        return {WORKSPACE: self._workspace, ROWS: self._workload.m}
+        return {WORKSPACE: self._gpu.workspace(executable.workspace_bytes), ROWS: self._workload.m}
 
     def _run(self, executable: Executable, case: Case) -> None:
         workspace = self._workspace_for(executable)
         if executable.workspace_bytes:  # or a kernel could pass on what an earlier one left there
-            call(driver.cuMemsetD8Async, self._workspace, POISON, executable.workspace_bytes, self._stream)
+            self._gpu.fill(workspace[WORKSPACE], POISON, executable.workspace_bytes)
         self._reset_output(case)
-        executable.bind(self._addresses[case.name] | workspace, self._stream)()
+        executable.bind(self._addresses[case.name] | workspace, self._gpu.stream)()
 
     def check(self, executable: Executable, case: Case) -> Verdict:
         self._run(executable, case)
@@ -230,15 +194,14 @@ class GpuHarness:
         return self._judge(self.cases[-1])
 
     def _judge(self, case: Case) -> Verdict:
-        c, findings, found = self._workload.operands["c"], c_void_p(self._findings), _Findings()
-        call(driver.cuMemsetD8Async, self._findings, 0, ctypes.sizeof(found), self._stream)
+        c, findings, found = self._workload.operands["c"], c_void_p(self._findings), Findings()
+        self._gpu.fill(self._findings, 0, ctypes.sizeof(found))
         view, expected = View.of(c, self._addresses[case.name]["c"]), c_void_p(self._expected[case.name])
-        self._launch("compare", math.prod(c.extents), view, expected, c_double(case.tolerance), findings)
+        self._gpu.launch("compare", math.prod(c.extents), view, expected, c_double(case.tolerance), findings)
         vectors = _guarded_bytes(c) // 16
-        self._launch("count_strays", vectors, c_void_p(self._c_memory), c_int64(vectors), findings)
-        call(driver.cuStreamSynchronize, self._stream)
-        call(driver.cuMemcpyDtoH, ctypes.addressof(found), self._findings, ctypes.sizeof(found))
-        error = math.sqrt(found.error_squares / (found.reference_squares or 1))
+        self._gpu.launch("count_strays", vectors, c_void_p(self._c_memory), c_int64(vectors), findings)
+        self._gpu.download(found, self._findings)
+        error = found.relative_error
         if found.wrong:
             rest, column = divmod(found.position - 1, c.columns)
             position = (*divmod(rest, c.rows), column)
@@ -250,20 +213,10 @@ class GpuHarness:
     ) -> GpuTimer:
         workspace = self._workspace_for(executable) | {ROWS: m or self._workload.m}
         self._reset_output(self.cases[-1])
-        launches = [executable.bind(addresses | workspace, self._stream) for addresses in self._rotation]
-        return GpuTimer(self._clock, launches, sample_seconds, timing)
-
-    def _flush_l2(self) -> None:
-        vectors = self._flush_bytes // 16
-        self._launch(
-            "flush_l2", vectors, c_void_p(self._flush_memory), c_int64(vectors), c_void_p(self._findings)
-        )
+        launches = [executable.bind(addresses | workspace, self._gpu.stream) for addresses in self._rotation]
+        return GpuTimer(self._gpu.clock, launches, sample_seconds, timing)
 
     def close(self) -> None:
-        driver.cuStreamSynchronize(self._stream)
-        self._clock.close()
-        self._memory.close()
-        self._kernels.close()
-        driver.cuStreamDestroy(self._stream)
+        self._gpu.close()
         for harness in self._shorter.values():
             harness.close()

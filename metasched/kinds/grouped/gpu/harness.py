@@ -64,7 +64,7 @@ class GpuHarness:
         self._outcomes = gpu.memory.allocate(max(map(len, self._fixtures.values())) * ctypes.sizeof(_Outcome))
         self._scratch = gpu.memory.allocate(workload.output.span_bytes)
         self._routings = functools.cache(self._placed_routings)
-        self._workspace = self._workspace_bytes = self._checked_bits = 0
+        self._checked_bits = 0
         gpu.wait()
 
     def _fixtures_of(self, case: Case) -> Iterator[_Fixture]:
@@ -77,11 +77,7 @@ class GpuHarness:
                 yield _Fixture(name, addresses, output, drawn.comparison(rows, routing))
 
     def _workspace_for(self, executable: Executable) -> dict[str, int]:
-        if (needed := executable.workspace_bytes + GUARD_BYTES) > self._workspace_bytes:
-            # The smaller one stays, because graphs that were captured earlier point into it.
-            self._workspace_bytes = max(needed, 3 * self._workspace_bytes // 2)
-            self._workspace = self._gpu.memory.allocate(self._workspace_bytes)
-        return {WORKSPACE: self._workspace}
+        return {WORKSPACE: self._gpu.workspace(executable.workspace_bytes + GUARD_BYTES)}
 
     def _poison_output(self, fixture: _Fixture) -> None:
         start = fixture.addresses[fixture.output.name] - GUARD_BYTES
@@ -97,8 +93,8 @@ class GpuHarness:
             if executable:
                 addresses = fixture.addresses | self._workspace_for(executable)
                 # Or a kernel could pass on what an earlier one left there.
-                gpu.fill(self._workspace, POISON, executable.workspace_bytes + GUARD_BYTES)
-                bands.append(self._workspace + executable.workspace_bytes)
+                gpu.fill(addresses[WORKSPACE], POISON, executable.workspace_bytes + GUARD_BYTES)
+                bands.append(addresses[WORKSPACE] + executable.workspace_bytes)
                 self._poison_output(fixture)
                 executable.bind(addresses, gpu.stream)()
             outcome = self._outcomes + index * ctypes.sizeof(_Outcome)
@@ -132,7 +128,7 @@ class GpuHarness:
     def _copies(self) -> list[dict[str, int]]:
         """Of the products' factors, so that a timed launch finds nothing of the last one's in L2."""
         operands, gpu = self._workload.operands, self._gpu
-        sizes = {
+        sizes: dict[str, int] = {
             name: operands[name].span_bytes for name in ("a", "b", "gate_up", "down") if name in operands
         }
         count = min(_MOST_COPIES, ceil_div(gpu.rotation_bytes, sum(sizes.values())))
