@@ -1,6 +1,7 @@
 """Which `cp.async` kernels are worth trying for a workload."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +10,10 @@ from typing import ClassVar
 from metasched.codegen.emit import WARP
 from metasched.codegen.stores import staging_row_bytes
 from metasched.codegen.tile_scheduler import group_choices
-from metasched.integers import ceil_div
+from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.async_copy.kernel import async_copy_program
 from metasched.kinds.matmul.spaces.async_copy.plan import Plan
-from metasched.kinds.matmul.spaces.gpu import inputs_of, tiling_features
+from metasched.kinds.matmul.spaces.gpu import inputs_of, pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance, order_is_fixed
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
@@ -22,6 +23,8 @@ from metasched.workload import Matmul
 
 _GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm", "global_split")
 _SPLITS = (2, 3, 4, 6, 8, 12)
+_START_CYCLES, _LOAD_RATE = 1500, 40  # of a block; bytes a cycle into one multiprocessor
+_WASTE = 1.08  # a smaller loss to the last wave would not pay for adding up parts
 _LONGEST_LOOP = 2048  # multiply-adds; more take seconds to compile
 
 
@@ -30,9 +33,10 @@ def _has_long_k(workload: Matmul, target: Target) -> bool:
 
 
 def _splits(plan: Plan) -> Iterator[Plan]:
-    """Where the tiles leave multiprocessors idle, forms in which each part still has a few steps."""
+    """Where the last wave of tiles leaves multiprocessors idle, forms in which each part has a few steps."""
     tiles, cores = plan.order.count, plan.target.cores
-    if tiles < cores and plan.workload.accumulator.size == 4 and not order_is_fixed(plan.workload):
+    wasteful = round_up(tiles, cores) > _WASTE * tiles
+    if wasteful and plan.workload.accumulator.size == 4 and not order_is_fixed(plan.workload):
         most = min(plan.steps // 4, 2 * cores * plan.blocks_per_sm // tiles)
         yield from (replace(plan, global_split=parts) for parts in _SPLITS if parts <= most)
 
@@ -74,7 +78,7 @@ class _AsyncCopySpace(Space):
                 "group": group_choices(
                     plan.order.rows, plan.order.columns, target.cores * plan.blocks_per_sm
                 ),
-                "pdl": {0: 0.2, 1: 1.0} if target.sm >= 90 else {0: 1.0},
+                "pdl": pdl_choices(workload, {0: 0.2, 1: 1.0}) if target.sm >= 90 else {0: 1.0},
                 **self._own_choices(plan),
             }
             fixed = {name: getattr(plan, name) for name in _GEOMETRY}
@@ -107,15 +111,24 @@ class _AsyncCopySpace(Space):
         warps = plan.threads // WARP
         multiplying = rows * columns * plan.tile_k / self._products_a_cycle(plan.workload)
         reading = warps * (plan.warp_rows + plan.warp_columns)  # a row of a stage takes one cycle
-        loading = plan.stage_bytes / 40
+        loading = plan.stage_bytes / _LOAD_RATE
         step = max(multiplying, reading, loading) + 0.3 * (reading + loading)
+        if not self.tensor_cores:
+            step += 0.7 * reading  # reads and multiply-adds compete for issue slots
         tiles = ceil_div(plan.blocks, plan.target.cores)
         resident = min(tiles, plan.blocks_per_sm)
         # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
         idle = max(1, 4 / (warps * resident)) * (1.1 if warps * resident < 8 else 1)
         summing = ceil_div(plan.steps, plan.global_split) * step * idle
         adding_up = plan.global_split * (600 + rows * columns / 16) if plan.exchange else 0
-        return tiles * (summing + (1500 + rows * columns / 8) / resident) + adding_up
+        return tiles * (summing + (_START_CYCLES + rows * columns / 8) / resident) + adding_up
+
+    def _estimate(self, plan: Plan) -> float:
+        """The logarithm of the time over the least that this space could take, plus what its share says."""
+        workload, target = plan.workload, plan.target
+        multiplying = workload.flops / 2 / self._products_a_cycle(workload) / target.cores
+        least = _START_CYCLES + max(multiplying, workload.bytes_moved / _LOAD_RATE / target.cores)
+        return math.log(self._cycles(plan) / least) - 0.2 * math.log(self.share(workload, target) or 1)
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
         if breaks_invariance(self.name, workload, target):
@@ -129,6 +142,7 @@ class _AsyncCopySpace(Space):
         plan = self._plan(workload, target, decisions)
         tile, resident = (plan.tile_m, plan.tile_n), target.cores * plan.blocks_per_sm
         return tiling_features(workload, target, tile, plan.blocks, resident) | {
+            "estimate": self._estimate(plan),
             "family": plan.global_split > 1,
             "steps": plan.steps / plan.global_split,
             "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
@@ -143,6 +157,7 @@ class _AsyncCopySpace(Space):
 class AsyncMma(_AsyncCopySpace):
     name = "mma"
     defaults: ClassVar[Decisions] = {"block_copy": 0, "global_split": 1}
+    fuses = ("norm",)
     tensor_cores = True
     warp_tiles = ((16, 16), (16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64))
 
