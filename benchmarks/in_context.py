@@ -66,8 +66,8 @@ def race(calls, sets, device):
 
 
 def operand_sets(workload, device):
-    dtype, count = getattr(torch, workload.dtype), max(1, min(128, -(-ROTATED_BYTES // workload.bytes_moved)))
-    names = [name for name in workload.operands if name != "c"]
+    dtype, names = getattr(torch, workload.dtype), [name for name in workload.operands if name != "c"]
+    count = min(128, -(-ROTATED_BYTES // sum(workload.operands[name].data_bytes for name in names)))
     return [
         [
             torch.empty(workload.operands[name].shape, device=device, dtype=dtype).uniform_(-1, 1)

@@ -160,12 +160,21 @@ class GpuHarness:
             self._gpu.wait()
 
     def _rotate(self, first: dict[str, int]) -> list[dict[str, int]]:
-        """Copies of the operands, so that a timed launch finds nothing of the last one's in L2."""
-        workload = self._workload
-        count = min(_MAX_ROTATION, ceil_div(self._gpu.rotation_bytes, workload.bytes_moved))
-        count = max(1, min(count, (1 << 30) // sum(each.span_bytes for each in workload.operands.values())))
-        rotation = [first, *({} for _ in range(count - 1))]
-        for name, operand in workload.operands.items():
+        """Copies of what is read, so that a timed launch finds nothing of the last one's in L2.
+
+        All write one output, as in a program, whose allocator hands out the block that was freed last.
+        """
+        read = {
+            name: each
+            for name, each in self._workload.operands.items()
+            if each.role is not OperandRole.OUTPUT
+        }
+        count = min(
+            _MAX_ROTATION, ceil_div(self._gpu.rotation_bytes, sum(each.data_bytes for each in read.values()))
+        )
+        count = max(1, min(count, (1 << 30) // sum(each.span_bytes for each in read.values())))
+        rotation = [dict(first) for _ in range(count)]
+        for name, operand in read.items():
             step = round_up(operand.span_bytes, 1024)
             copies = self._gpu.memory.allocate(step * (count - 1))
             for index, addresses in enumerate(rotation[1:]):
