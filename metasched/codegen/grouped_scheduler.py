@@ -35,7 +35,7 @@ def _scan(value: Expr, lane: Expr, operation: Callable[[Expr, Expr], Expr]) -> E
 
 @dataclass(frozen=True)
 class GroupEnds:
-    """int32 [groups] at `address`. An end below an earlier one makes an empty group, and none passes `rows`."""
+    """int32 [groups]. An end below an earlier one makes an empty group. None passes `rows`."""
 
     address: Expr
     groups: int

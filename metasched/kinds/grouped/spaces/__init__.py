@@ -6,6 +6,7 @@ from metasched.kinds.grouped.spaces.cpu import (
     CpuGroupedGradient,
     CpuGroupedOuter,
 )
+from metasched.kinds.grouped.spaces.hopper import HOPPER_SPACES
 from metasched.kinds.grouped.spaces.mma.gradient import GroupedGradient
 from metasched.kinds.grouped.spaces.mma.space import GroupedCudaCores, GroupedMma
 from metasched.spaces.base import Space
@@ -15,6 +16,7 @@ SPACES: tuple[Space, ...] = (
     CpuGroupedOuter(),
     CpuGroupedGradient(),
     CpuGroupedDecode(),
+    *HOPPER_SPACES,
     GroupedMma(),
     GroupedCudaCores(),
     GroupedGradient(),
