@@ -4,7 +4,7 @@ import functools
 
 from metasched.errors import TuningError
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 SUPPORTED_TVM_FFI = "0.1.14"
 
 
