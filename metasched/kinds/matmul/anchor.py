@@ -49,7 +49,7 @@ def _build(workload: Matmul, target: Target) -> Artifact:
         candidates = (
             (space, decisions)
             for space in kind_part(workload.kind, "spaces").SPACES
-            if space.share(workload, target) > 0
+            if space.suits(workload) and space.share(workload, target) > 0
             for sketch in space.sketches(workload, target)
             for decisions in sketch.all_decisions()
             if space.reject(workload, target, {**space.defaults, **decisions}) is None
