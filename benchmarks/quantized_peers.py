@@ -102,11 +102,11 @@ class PackedRow:
         layer.transform()
         # It would choose this kernel by itself, but only after compiling those for every other M.
         choices = get_heuristics_config(layer.humming_config)
-        chosen = next(each for above, most, each in choices if above < len(self.x) <= most)
+        chosen = next(each for above, most, each in choices if above < len(self.x) <= most) | {"use_pdl": pdl}
         layers = [copy.copy(layer) for _ in range(self.copies)]
         for each in layers:
             each._parameters = copy.deepcopy(layer._parameters)
-        return lambda index: layers[index](self.x, self.out, tuning_config=chosen, use_pdl=pdl)
+        return lambda index: layers[index](self.x, self.out, tuning_config=chosen)
 
 
 class ScaledRow:
