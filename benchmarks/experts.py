@@ -162,7 +162,7 @@ def whole_range(options):
 
 
 def model(options):
-    """Both sides are compiled by Inductor and replayed as CUDA graphs. Only the experts differ, then all."""
+    """Both sides are compiled by Inductor and replayed as CUDA graphs."""
     import transformers
 
     import metasched.torch
@@ -192,11 +192,16 @@ def model(options):
 
     enter("default")
     default = config._experts_implementation
-    network.set_experts_implementation("batched_mm")  # `generate` switches to it for decoding
-    enter("batched_mm")
+    for name in options.against:
+        network.set_experts_implementation(name)
+        enter(name)
     network.set_experts_implementation(default)
     metasched.torch.optimize(network, step, db=options.db, time=options.model_time, measure=False)
-    enter("metasched", backend="metasched", options={"db": options.db})
+    enter(
+        "metasched",
+        backend="metasched",
+        options={"db": options.db, "autotune": True, "time": options.model_time},
+    )
     assert errors["metasched"] < max(0.05, 2 * errors["default"]), errors
     seconds = dict(zip(timers, medians(list(timers.values())), strict=True))
     ratios = (
@@ -213,7 +218,10 @@ if __name__ == "__main__":
     parser.add_argument("--skew", type=float, default=0, help="the r-th busiest expert's share is r ** -skew")
     parser.add_argument("--trials", type=int, default=48, help="for each row, stored ones included")
     parser.add_argument("--time", default="4s", help="the longest search for one row")
-    parser.add_argument("--model-time", default="30s", help="for `optimize`")
+    parser.add_argument("--model-time", default="20s", help="for `optimize`, and again for the backend")
+    parser.add_argument(
+        "--against", nargs="*", default=["batched_mm"], help="further experts of transformers'"
+    )
     parser.add_argument("--db", default="experts.db")
     given = parser.parse_args()
     if unknown := set(given.parts) - {"layers", "products", "range", "model"}:

@@ -60,7 +60,12 @@ def read_tensors(module: str, names: Files, index: int | None = None) -> dict[st
     files, found = {file: _open(file) for file in set(names.values())}, {}
     for name, file in names.items():
         key = f"{module}.{name}".lstrip(".")
-        found[name] = files[file].get_tensor(key) if index is None else files[file].get_slice(key)[index]
+        if index is None:
+            found[name] = files[file].get_tensor(key)
+        elif index < (stack := files[file].get_slice(key)).get_shape()[0]:
+            found[name] = stack[index]
+        else:
+            raise InputError(f"{key} holds {stack.get_shape()[0]} experts, and the model has more")
     return found
 
 

@@ -3,8 +3,9 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from metasched.errors import InputError
 from metasched.quantization import PackedWeight
 from metasched.torch.experts import is_experts, layer_with
 from metasched.torch.quantized.checkpoint import Files, read_packed, read_tensors
-from metasched.torch.quantized.experts import make_quantized, packed_layer, stacked
+from metasched.torch.quantized.experts import Piece, make_quantized, packed_layer, stacked
 from metasched.torch.quantized.readers import Reader
 from metasched.workload import Experts
 from metasched.workload.formats import TILE_ROWS, format_of
@@ -49,34 +50,37 @@ class StoredExperts:
 
     def pack(self, module: Any, plain: Experts, reader: Reader, db: str | None) -> None:
         """`plain` is what the module computed before it was given empty weights."""
-        read = self._from_stacks if self.name in self.modules else self._from_modules
-        gate_up, down = (read(plain, place, reader) for place in range(2))
-        first, device = next(gate_up), module.down_proj.device
+        pieces = self._in_stacks if self.name in self.modules else self._in_modules
+        gate_up, down = (pieces(plain, place, reader) for place in range(2))
+        format, device = gate_up[0]().format, module.down_proj.device
         try:
-            layer = packed_layer(plain, first.format)
+            layer = packed_layer(plain, format)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
-        pieces = {"gate_up": itertools.chain([first], gate_up), "down": down}
-        gate_up_words, down_words = (stacked(layer, name, each, device) for name, each in pieces.items())
-        make_quantized(module, layer, gate_up_words, down_words, db)
+        words = stacked(layer, "gate_up", gate_up, device), stacked(layer, "down", down, device)
+        make_quantized(module, layer, *words, db)
 
-    def _from_stacks(self, layer: Experts, place: int, reader: Reader) -> Iterator[PackedWeight]:
+    def _in_stacks(self, layer: Experts, place: int, reader: Reader) -> list[Piece]:
         prefix, (_, n, k) = _STACKS[place], layer.products[place]
         own = {name: file for name, file in self.modules[self.name].items() if name.startswith(prefix)}
         own.pop(f"{prefix}_bias", None)
         if layer.layout == "nn" and prefix in own:
             raise InputError(f"{self.name}.{prefix} is stored transposed, which is not supported")
-        for expert in range(layer.experts):
+
+        def read(expert: int) -> PackedWeight:
             found = read_tensors(self.name, own, expert)
             tensors = {name.replace(prefix, "weight"): each for name, each in found.items()}
-            yield read_packed(f"{self.name}.{prefix}", tensors, reader, (n, k))[0]
+            return read_packed(f"{self.name}.{prefix}", tensors, reader, (n, k))[0]
 
-    def _from_modules(self, layer: Experts, place: int, reader: Reader) -> Iterator[PackedWeight]:
+        return [partial(read, expert) for expert in range(layer.experts)]
+
+    def _in_modules(self, layer: Experts, place: int, reader: Reader) -> list[Piece]:
         used = next(iter(self.modules)).rpartition(".")[2]
         names = next(each for each in _PROJECTIONS if used in each)
         shape = (layer.hidden, layer.inner) if place else (layer.inner, layer.hidden)
-        for expert, name in itertools.product(range(layer.experts), names[2:] if place else names[:2]):
-            if (module := f"{self.name}.{expert}.{name}") not in self.modules:
+
+        def read(module: str) -> PackedWeight:
+            if module not in self.modules:
                 raise InputError(f"the checkpoint lacks {module}")
             tensors = read_tensors(module, self.modules[module])
             if not reader.marker & tensors.keys():
@@ -93,7 +97,10 @@ class StoredExperts:
                 raise InputError(
                     f"{module}: {weight.format} experts need a multiple of {rows} rows, not {shape[0]}"
                 )
-            yield weight
+            return weight
+
+        own = itertools.product(range(layer.experts), names[2:] if place else names[:2])
+        return [partial(read, f"{self.name}.{expert}.{name}") for expert, name in own]
 
     def hollow(self, model: Any, state: dict[str, Any]) -> Experts:
         """Gives the model's module empty weights, and `state` their like. Returns what it computes."""

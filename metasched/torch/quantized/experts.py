@@ -1,16 +1,24 @@
 """The layer that holds a mixture of experts in packed weights."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from metasched.errors import InputError
+from metasched.hardware import usable_cpus
 from metasched.quantization import PackedWeight, quantize
 from metasched.torch.expert_ops import described, experts, layer_for
 from metasched.workload import Experts
 from metasched.workload.formats import TILE_ROWS
+
+_MOST_THREADS = 16
+
+Piece = Callable[[], PackedWeight]  # reads or rounds some rows of a layer's weights
 
 
 class QuantizedExperts(torch.nn.Module):  # type: ignore[misc]
@@ -48,15 +56,16 @@ def packed_layer(layer: Experts, format: str) -> Experts:
     return replace(layer, dtype="bfloat16", layout="nt", weights=format)
 
 
-def stacked(layer: Experts, name: str, pieces: Iterable[PackedWeight], device: Any) -> Any:
-    """The words of an operand, from its rows in order. Each piece leaves the host as soon as it is packed."""
-    operand, done = layer.operands[name], 0
-    assert operand.packed
-    words = torch.empty(operand.shape, dtype=torch.int32, device=device)
-    for piece in pieces:
-        if piece.format != layer.weights:
-            raise InputError(f"its experts have several formats, {layer.weights} and {piece.format}")
-        words[done : (done := done + len(piece.data))] = torch.as_tensor(piece.data)
+def stacked(layer: Experts, name: str, pieces: Iterable[Piece], device: Any) -> Any:
+    """The words of an operand, from its rows in order. Each thread holds one unpacked piece at a time."""
+    words, done = torch.empty(layer.operands[name].shape, dtype=torch.int32, device=device), 0
+    with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
+        for piece in threads.map(operator.call, pieces):
+            if piece.format != layer.weights:
+                raise InputError(
+                    f"a layer's experts have several formats, {layer.weights} and {piece.format}"
+                )
+            words[done : (done := done + len(piece.data))] = torch.as_tensor(piece.data)
     assert done == len(words)
     return words
 
@@ -77,6 +86,6 @@ def round_experts(module: Any, layer: Experts, db: str | None) -> None:
     for name in ("gate_up", "down"):
         stack = getattr(module, f"{name}_proj").detach()
         matrices = stack.mT if module.is_transposed else stack
-        pieces = (quantize(each.cpu(), str(layer.weights)) for each in matrices)
+        pieces = (partial(quantize, each, str(layer.weights)) for each in matrices)
         packed.append(stacked(layer, name, pieces, stack.device))
     make_quantized(module, layer, packed[0], packed[1], db)
