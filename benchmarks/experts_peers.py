@@ -148,7 +148,11 @@ class Layer:
             )
             for ids in self.ids
         ]
-        options = {"top_k": top_k, "compute_config": {"gemm_type": mode}, "tuning_config": chosen | {"use_pdl": True}}
+        options = {
+            "top_k": top_k,
+            "compute_config": {"gemm_type": mode},
+            "tuning_config": chosen | {"use_pdl": True},
+        }
 
         def call(index):
             return layer(codes, out, scales, **routings[index], **options)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tvm import tirx
+from tvm.script import tirx as script
 
-from metasched.codegen.emit import Expr, Thread, all_of, ptx, strided, when
+from metasched.codegen.emit import WARP, Expr, Thread, all_of, ptx, ptx_value, strided, variable, when
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.tile_scheduler import Tile
 from metasched.codegen.tir_math import apply_epilogue, apply_gate
@@ -25,6 +26,12 @@ from metasched.workload import DType, Operand, Step
 from metasched.workload.epilogue import Op
 
 _DIRECT_GELU = Step(Op("gelu", lambda functions, x: functions.gelu(x)))
+_TRANSPOSE = "movmatrix.sync.aligned.m8n8.trans.b16"
+
+
+def can_turn(c: Operand) -> bool:
+    """A lane then writes four 16-bit elements at once."""
+    return c.dtype.size == 2 and c.columns % 4 == 0 and c.rows_aligned(8)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Epilogue:
     c: Operand  # where the results go
     relu_on_store: bool = False  # a last step that `steps` leaves out
     gate: str | None = None  # the activation with which pairs of sums are joined before the steps
+    turned: bool = False  # under `swap_ab`, fragments are transposed in registers before they are stored
 
     def gated(self, gate: Expr, up: Expr) -> Expr:
         assert self.gate
@@ -147,8 +155,28 @@ class Output:
     def finish_and_write(
         self, tile: Tile, rows: Sequence[Expr], column: Expr, sums: Sequence[Sequence[Expr]]
     ) -> None:
-        for row, run in zip(rows, self.finish(tile, rows, column, sums), strict=True):
+        self.write_runs(tile, rows, column, self.finish(tile, rows, column, sums))
+
+    def write_runs(
+        self, tile: Tile, rows: Sequence[Expr], column: Expr, runs: Sequence[Sequence[Expr]]
+    ) -> None:
+        if self.epilogue.turned:
+            for upper in range(0, len(rows), 2):
+                self._write_turned(tile, rows[upper], column, [*runs[upper], *runs[upper + 1]])
+            return
+        for row, run in zip(rows, runs, strict=True):
             self.write(tile, row, column, run)
+
+    def _write_turned(self, tile: Tile, row: Expr, column: Expr, fragment: Sequence[Expr]) -> None:
+        """A whole warp calls this. Four lanes then write 32 bytes of a row of C, which is one sector."""
+        lane, odd = self.thread.lane, self.thread.lane % 2 == 1
+        upper, lower = (ptx_value(_TRANSPOSE, "uint32", word) for word in self.epilogue.pack(fragment))
+        sent = tirx.Select(odd, upper, lower)
+        theirs = variable("theirs", script.tvm_warp_shuffle(0xFFFFFFFF, sent, lane ^ 1, WARP, WARP))
+        words = [tirx.Select(odd, theirs, upper), tirx.Select(odd, lower, theirs)]
+        place = row - lane // 4 + lane % 2 * 8 + lane // 2 % 2 * 4, column - lane % 4 * 2 + lane // 4
+        with when(self.inside(tile, *place)):
+            store_words("global", self.address(self.epilogue.c, tile, *place), words, 8)
 
     def prefetch(self, tile: Tile, rows: int, columns: int, worker: Expr, workers: int) -> None:
         """Starts the epilogue's operands towards L2, so that the main loop hides their latency."""

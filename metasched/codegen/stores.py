@@ -18,21 +18,22 @@ from metasched.codegen.emit import (
 )
 from metasched.codegen.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Fragments
 from metasched.codegen.output import Output
-from metasched.codegen.shared_tile import SWIZZLED_WIDTHS, swizzle
+from metasched.codegen.shared_tile import ROW_BYTES, SWIZZLED_WIDTHS, swizzle
 from metasched.codegen.tile_scheduler import Tile
 from metasched.codegen.values import VECTOR_BYTES, load_words, store_words
 from metasched.workload import DType, Operand
 
 OUTPUT_MAP = "c_map"
 TRANSPOSED_ROW_BYTES = 2 * FRAGMENT_ROWS
+_FIRST_FREE_BARRIER = 2  # after the block's, and that of split-K
 
 
 def store_directly(fragments: Fragments, output: Output, tile: Tile) -> None:
     """This needs no shared memory and no alignment, but a warp's store touches eight rows."""
     lane = output.thread.lane
     with unrolled("group", fragments.groups) as group:
-        for row, run in zip(fragments.rows(tile, lane), fragments.runs(group), strict=True):
-            output.write(tile, row, fragments.column(tile, lane, group), run)
+        column = fragments.column(tile, lane, group)
+        output.write_runs(tile, fragments.rows(tile, lane), column, fragments.runs(group))
 
 
 def staging_row_bytes(dtype: DType, columns: int) -> int:
@@ -72,6 +73,8 @@ class StagedStore:
     `row_bytes` sets the width of a buffer, which is otherwise the widest swizzle that suits `columns`.
     """
 
+    sends: Expr = True  # whether this warp hands its buffers to TMA
+
     def __init__(
         self,
         output: Output,
@@ -101,7 +104,7 @@ class StagedStore:
             assign(self.turn, (self.turn + 1) % self.buffers)
             if self.by_tma:
                 self.wait(pending=self.buffers - 1)
-            sync_warp()
+            self._meet()
             self._fill(buffer, [fragments.fragment(block, part * groups + group) for group in range(groups)])
             corner = tile.moved(block * fragments.block_step, part * columns)
             (self._send if self.by_tma else self._copy_rows)(buffer, corner)
@@ -111,6 +114,10 @@ class StagedStore:
         if self.by_tma:
             with one_lane():
                 ptx("cp.async.bulk.wait_group.read", pending)
+
+    def _meet(self) -> None:
+        """A barrier for the threads that share a buffer."""
+        sync_warp()
 
     def _at(self, buffer: Expr, row: Expr, byte: Expr) -> Expr:
         offset = row * self.row_bytes + byte
@@ -131,8 +138,8 @@ class StagedStore:
 
     def _send(self, buffer: Expr, corner: Tile) -> None:
         ptx("fence.proxy.async.shared::cta")  # TMA would not otherwise see ordinary stores
-        sync_warp()
-        with one_lane():
+        self._meet()
+        with when(self.sends), one_lane():
             hint, policy = ("", []) if self.policy is None else (".L2::cache_hint", [self.policy])
             ptx(
                 f"cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group{hint}",
@@ -172,10 +179,27 @@ class TransposedStore(StagedStore):
         for first in range(0, len(fragments), 2):
             words = self.output.epilogue.pack(list(chain(*fragments[first : first + 2])))
             row = (first + lane // 16) * FRAGMENT_COLUMNS + lane % 8
-            at = buffer + u32(
-                swizzle(row * TRANSPOSED_ROW_BYTES + lane // 8 % 2 * VECTOR_BYTES, TRANSPOSED_ROW_BYTES)
-            )
+            at = buffer + u32(self._turned_offset(row, lane // 8 % 2 * VECTOR_BYTES))
             ptx(f"stmatrix.sync.aligned.m8n8.x{len(words)}.trans.shared.b16", at, *words)
+
+    def _turned_offset(self, row: Expr, byte: Expr) -> Expr:
+        return swizzle(row * TRANSPOSED_ROW_BYTES + byte, TRANSPOSED_ROW_BYTES)
 
     def _send(self, buffer: Expr, corner: Tile) -> None:
         super()._send(buffer, replace(corner, row=corner.column, column=corner.row))
+
+
+class WideTransposedStore(TransposedStore):
+    """A warpgroup pools its buffers, so that TMA writes whole lines of C. Its time goes by the row."""
+
+    def __init__(self, output: Output, memory: Expr, columns: int, buffers: int, policy: Expr = None) -> None:
+        super().__init__(output, memory, columns, buffers, policy)
+        self.warpgroup, self.warp = output.thread.warp // 4, output.thread.warp % 4
+        self.buffer_bytes, self.sends = 4 * self.buffer_bytes, self.warp == 0
+        assign(self.memory, memory + u32(self.warpgroup * (buffers * self.buffer_bytes)))
+
+    def _meet(self) -> None:
+        ptx("bar.sync", u32(_FIRST_FREE_BARRIER + self.warpgroup), u32(4 * WARP))
+
+    def _turned_offset(self, row: Expr, byte: Expr) -> Expr:
+        return swizzle(row * ROW_BYTES + self.warp * TRANSPOSED_ROW_BYTES + byte)

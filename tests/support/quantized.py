@@ -58,6 +58,20 @@ def by_nearest_code(x, width):
     return found
 
 
+def rounded_values(name, n, k, seed, dtype):
+    """The weights as kernels that scale in 16 bits have them: the scale is rounded, and then the product."""
+    parts, values = draw_parts(name, n, k, seed)
+    scales = parts["scales"].astype(np.float32).astype(dtype).astype(float)
+    if name == "fp8:b128":
+        values = parts["codes"].astype(float) * blocks_spread(scales, n, k)
+    elif name.startswith("int4"):
+        zeros, scales = (each.repeat(GROUPS[name], axis=1) for each in (parts["zeros"].astype(float), scales))
+        values = (parts["codes"] - zeros) * scales
+    else:
+        return values
+    return values.astype(dtype).astype(float)
+
+
 def ragged_k(name):
     """Several steps of the packing, and part of another where the format allows that."""
     return 384 + GROUPS.get(name, 11) % 128
@@ -75,6 +89,10 @@ def assert_computes_quantized(kernel, seed=0):
         if workload.weights:
             for place, name in enumerate(workload.weight_names):
                 arrays[name], values[name] = draw_weight(workload.weights, n, k, seed + place)
+                if "_hopper_packed_" in kernel.name or "_unpacked_" in kernel.name:
+                    values[name] = rounded_values(
+                        workload.weights, n, k, seed + place, workload.in_type.numpy
+                    )
         elif workload.scaling == "block":
             values["a"] = arrays["a"].astype(float) * blocks_spread(values.pop("scale_a"), m, k, height=1)
             for name in workload.weight_names:

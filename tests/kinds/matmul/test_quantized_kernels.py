@@ -96,6 +96,21 @@ def test_drawn_decode_kernels(seed, gpu):
         assert_computes_quantized(kernel_of(workload, gpu, build(workload, gpu, candidate)), seed)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(SEED, SEED + 16))
+def test_drawn_kernels_for_many_rows(seed, gpu):
+    """`mma_unpacked` is for other GPUs than Hopper, but runs there too."""
+    chance, name = random.Random(seed), WEIGHT_FORMATS[seed % 8]
+    m, n = chance.choice((2, 16, 70, 300, 600)), chance.choice((1, 40, 512, 3000))
+    extras = {key: value for key, value in chance.choice(EXTRAS).items() if not key.startswith("ld")}
+    k = chance.choice((ragged_k(name) - 256, ragged_k(name) + 1024))
+    workload = packed(name, m, n, k, extras | {"dtype": ("bf16", "f16")[seed // 8 % 2]})
+    spaces = ["hopper_packed", ("hopper_unpacked", "mma_unpacked")[seed % 3 > 0]]
+    for space in spaces if gpu.arch == "sm_90a" else ["mma_unpacked"]:
+        (candidate,) = draw_kernels(space, workload, gpu, seed, 1)
+        assert_computes_quantized(kernel_of(workload, gpu, build(workload, gpu, candidate)), seed)
+
+
 @pytest.mark.parametrize(
     "workload",
     [replace(INT4, min_m=1, epilogue="bias"), scaled("row", 64, 256, 384), scaled("block", 64, 256, 384)],
@@ -113,7 +128,7 @@ def test_the_baselines_compute_the_same_product(workload, device, runner):
 FAULTS = {
     "swapped nibbles": {
         "cpu": (cpu_decode, "code_value", lambda form, word, shift: (form, word, shift ^ 4)),
-        "cuda": (Decoder, "pair", lambda self, word, index, zero: (self, word, index ^ 1, zero)),
+        "cuda": (Decoder, "pair", lambda self, word, index, zero: (self, word, index ^ 2, zero)),
     },
     "a zero point off by one": {
         "cpu": (cpu_decode, "group_scale", lambda form, word, shift: (form, word ^ u32(1), shift)),
@@ -133,9 +148,11 @@ def test_planted_faults_lose(fault, device, runner, monkeypatch):
     owner, name, spoil = FAULTS[fault][device.kind]
     sound = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: sound(*spoil(*given)))
-    (candidate,) = draw_kernels("cpu_decode" if device.kind == "cpu" else "decode", workload, device, SEED, 1)
-    found = runner.screen(workload, build(workload, device, candidate))
-    assert found.status is Status.WRONG_RESULT and "on small-integer inputs" in found.error
+    wgmma = ["hopper_packed"] * (device.arch == "sm_90a")
+    for space in ["cpu_decode"] if device.kind == "cpu" else ["decode", "mma_unpacked", *wgmma]:
+        (candidate,) = draw_kernels(space, workload, device, SEED, 1)
+        found = runner.screen(workload, build(workload, device, candidate))
+        assert found.status is Status.WRONG_RESULT and "on small-integer inputs" in found.error, space
 
 
 @pytest.mark.parametrize(
@@ -172,6 +189,9 @@ def test_plain_and_quantised_spaces_keep_to_their_own():
             ("decode", ("sm_80", "sm_90a", "sm_89", "sm_120")[i // 2], each)
             for i, each in enumerate(WORKLOADS[:8])
         ),
+        *(("hopper_packed", "sm_90a", WORKLOADS[index]) for index in (2, 4, 7)),
+        ("hopper_unpacked", "sm_90a", replace(WORKLOADS[3], gate="silu")),
+        ("mma_unpacked", "sm_80", WORKLOADS[5]),
         ("cuda_cores_quantized", "sm_75", WORKLOADS[4]),
         ("cuda_cores_quantized", "sm_90a", WORKLOADS[-1]),
         ("hopper_row_scaled", "sm_90a", WORKLOADS[-2]),
@@ -182,8 +202,29 @@ def test_cuda_spaces_compile_without_a_gpu(space, arch, workload):
     target = generic_gpu(arch)
     artifact = build(workload, target, *draw_kernels(space, workload, target, SEED, 1))
     assert artifact.binary.startswith(b"\x7fELF")
-    read = {*artifact.launches[-1].arguments, *(each.buffer for each in artifact.tensor_maps.values())}
+    read = {name for launch in artifact.launches for name in launch.arguments}
+    read |= {each.buffer for each in artifact.tensor_maps.values()}
     assert read >= workload.operands.keys() - {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "space"),
+    [
+        ("sm_90a", 1, "decode"),
+        ("sm_90a", 64, "hopper_packed"),
+        ("sm_80", 64, "decode"),
+        ("sm_80", 256, "mma_unpacked"),
+    ],
+)
+def test_the_default_kernel_comes_from_the_space_that_suits_m(arch, m, space):
+    workload, target = packed("int4:g128", m, 1024, 1024, {}), generic_gpu(arch)
+    assert max(offered(workload, target), key=lambda name: SPACES[name].share(workload, target)) == space
+
+
+def test_unpacked_weights_are_never_taken_for_constant():
+    workload, target = packed("int8", 1024, 256, 256, {"constant": True}), generic_gpu("sm_90a")
+    (kernel,) = draw_kernels("hopper_unpacked", workload, target, SEED, 1)
+    assert "constant" in kernel.space.reject(workload, target, kernel.decisions | {"pdl": 1, "preload": 2})
 
 
 def test_a_loaded_kernel_takes_its_own_packed_weights_and_no_others(device, db):

@@ -10,6 +10,8 @@ from metasched.kinds.matmul.spaces.cuda_cores import CudaCores
 from metasched.kinds.matmul.spaces.hopper import Hopper
 from metasched.kinds.matmul.spaces.quantized.cpu_decode import CpuDecode
 from metasched.kinds.matmul.spaces.quantized.decode import Decode
+from metasched.kinds.matmul.spaces.quantized.hopper_packed import HopperPacked
+from metasched.kinds.matmul.spaces.quantized.unpacked import HopperUnpacked, MmaUnpacked
 from metasched.spaces.base import Space
 from metasched.target import Target
 from metasched.workload import Matmul
@@ -56,6 +58,9 @@ class HopperRowScaled(Hopper):
 
 QUANTIZED_SPACES: tuple[Space, ...] = (
     Decode(),
+    HopperPacked(),
+    HopperUnpacked(),
+    MmaUnpacked(),
     HopperRowScaled(),
     CudaCoresQuantized(),
     CpuDecode(),

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 from metasched.codegen.emit import WARP
 from metasched.codegen.fragments import FRAGMENT_COLUMNS
 from metasched.codegen.packed_fragments import lane_words
 from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
-from metasched.kinds.matmul.spaces.gpu import tiling_features
+from metasched.kinds.matmul.spaces.gpu import pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
 from metasched.kinds.matmul.spaces.quantized.decode_kernel import Plan, decode_program
 from metasched.records import Decisions
@@ -27,18 +28,20 @@ _LATENCY, _BYTES_A_CYCLE = 900, 20  # of device memory, as one multiprocessor se
 class Decode(Space):
     name = "decode"
     quantized = True
+    fuses = ("norm", "gate")
+    defaults: ClassVar[Decisions] = {"lean": 0}
 
     def share(self, workload: Matmul, target: Target) -> float:
         return float(target.sm >= 80 and bool(workload.weights))
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
-        choices = {"pdl": {0: 1.0, 1: 1.0, 2: 0.3} if target.sm >= 90 else {0: 1.0}}
+        choices = {"pdl": pdl_choices(workload, {0: 1.0, 1: 1.0, 2: 0.3}) if target.sm >= 90 else {0: 1.0}}
         estimates = (
             (plan, _cycles(plan, target)) for plan in _plans(workload) if not _obstacle(plan, target)
         )
         return [
             Sketch(
-                {name: getattr(plan, name) for name in _STRUCTURE},
+                {name: getattr(plan, name) for name in _STRUCTURE} | {"lean": 1},
                 choices
                 | {"blocks_per_sm": evenly((1, min(_resident(plan, target), _blocks_a_core(plan, target))))},
                 weight,
@@ -80,8 +83,8 @@ def _plans(workload: Matmul) -> Iterator[Plan]:
 
 
 def _registers(plan: Plan) -> int:
-    weights = sum(lane_words(plan.packing.format)) * plan.tiles * plan.steps * (1 + plan.ahead)
-    return round_up(30 + weights + plan.octets * (plan.chunk // 8 + 4 * plan.tiles + 4), 8)
+    weights = sum(lane_words(plan.packing.format)) * plan.streams * plan.steps * (1 + plan.ahead)
+    return round_up(30 + weights + plan.octets * (plan.chunk // 8 + 4 * plan.streams + 4), 8)
 
 
 def _invariant_split(packing: Packing) -> tuple[int, int]:
@@ -114,10 +117,10 @@ def _blocks_a_core(plan: Plan, target: Target) -> int:
 def _cycles(plan: Plan, target: Target) -> float:
     """The busiest multiprocessor's: its bytes, its instructions, and its waits for memory, in part hidden."""
     blocks, rounds = _blocks_a_core(plan, target), ceil_div(plan.chunks, plan.warps)
-    weights = 4 * plan.tiles * plan.packing.tile_words
+    weights = 4 * plan.streams * plan.packing.tile_words
     memory = blocks * (weights / min(plan.down, 2) + plan.rows * plan.workload.k) / _BYTES_A_CYCLE
-    per_chunk = 30 + plan.chunk / 16 * (plan.tiles * (16 + 6 * plan.octets) + 4 * plan.octets)
-    issue = blocks * plan.warps * (rounds * per_chunk + 60 + 20 * plan.tiles * plan.octets) / 4
+    per_chunk = 30 + plan.chunk / 16 * (plan.streams * (16 + 6 * plan.octets) + 4 * plan.octets)
+    issue = blocks * plan.warps * (rounds * per_chunk + 60 + 20 * plan.streams * plan.octets) / 4
     round_trip = max(_LATENCY, 2 * per_chunk) if plan.ahead else _LATENCY + 2 * per_chunk
     waits = ceil_div(blocks, _resident(plan, target)) * (rounds * round_trip + _LATENCY / 2)
     return math.hypot(memory, issue, waits) + _LATENCY

@@ -32,7 +32,8 @@ from metasched.codegen.emit import (
 from metasched.codegen.fragments import FRAGMENT_COLUMNS, Fragments
 from metasched.codegen.inputs import Input
 from metasched.codegen.output import Output
-from metasched.codegen.packed_fragments import MMA_K, Decoder, PackedRegisters, row_scales
+from metasched.codegen.packed_decoders import Decoder, ScalingDecoder
+from metasched.codegen.packed_fragments import MMA_K, PackedRegisters, row_scales, scale_rows
 from metasched.codegen.tile_scheduler import Tile
 from metasched.codegen.values import VECTOR_BYTES, global_address, load_words, pack, store_words, unpack, wide
 from metasched.integers import ceil_div, round_up
@@ -54,12 +55,25 @@ class Plan:
     ahead: int  # the next chunk's weights are requested before this one's are used, not after
     blocks_per_sm: int = 1  # the compiler leaves registers for this many
     pdl: int = 0
+    lean: int = 0  # integers take fewer instructions, and E2M1 codes take their scales in 16 bits
 
     @property
     def packing(self) -> Packing:
         packing = self.workload.operands["b"].packed
         assert packing is not None
         return packing
+
+    @property
+    def decoder(self) -> Decoder:
+        """Groups of E2M1 codes are short, and their products with a scale are exact in 16 bits."""
+        form = self.packing.format
+        kind = ScalingDecoder if self.lean and form.code == "e2m1" else Decoder
+        return kind(form, self.workload.in_type, bool(self.lean))
+
+    @property
+    def streams(self) -> int:
+        """The tiles that a block reads. With a gate, those of its second weight follow those of the first."""
+        return self.tiles * len(self.workload.weight_names)
 
     @property
     def rows(self) -> int:
@@ -93,7 +107,7 @@ class Plan:
 
     @property
     def sum_row_bytes(self) -> int:
-        return 4 * (self.columns + 4)
+        return 4 * (self.streams * TILE_ROWS + 4)
 
     @property
     def warp_bytes(self) -> int:
@@ -126,7 +140,6 @@ def _block(plan: Plan, a: Input, thread: Thread) -> None:
     tile = Tile(0, row, column, thread.rows(plan.workload.m))
     with when(all_of(not plan.workload.min_m or row < tile.valid_rows)):
         warp = _Warp(plan, a, thread, tile)
-        await_previous_kernel(plan.pdl)
         warp.multiply()
         warp.share_sums()
         sync_block()
@@ -136,11 +149,11 @@ def _block(plan: Plan, a: Input, thread: Thread) -> None:
 class _Warp:
     def __init__(self, plan: Plan, a: Input, thread: Thread, tile: Tile) -> None:
         self.plan, self.a, self.thread, self.tile = plan, a, thread, tile
-        self.form, self.decoder = plan.packing.format, Decoder(plan.packing.format, plan.workload.in_type)
+        self.form, self.decoder = plan.packing.format, plan.decoder
         self.rows = variable("rows", tirx.min(tile.valid_rows - tile.row, plan.rows))
         self.memory = variable("memory", thread.shared + u32(thread.warp * plan.warp_bytes))
         self.sums = Fragments.allocate(
-            "sums", "float32", plan.tiles, plan.octets * FRAGMENT_COLUMNS, TILE_ROWS
+            "sums", "float32", plan.streams, plan.octets * FRAGMENT_COLUMNS, TILE_ROWS
         )
         first_row = tile.row + thread.lane // (plan.chunk // _VECTOR)  # of those that this lane copies
         self.row_address = variable("row_address", a.address(thread, 0, first_row, 0))
@@ -149,18 +162,29 @@ class _Warp:
 
     def _tile_address(self, index: Expr) -> Expr:
         """Past the last tile it is read again, for sums that are never stored."""
-        packing = self.plan.packing
+        plan, packing, weights = self.plan, self.plan.packing, self.thread.addresses["b"]
+        if plan.workload.gate:
+            weights = tirx.Select(tirx.convert(index) < plan.tiles, weights, self.thread.addresses["up"])
+            index = index % plan.tiles
         tile = tirx.min(self.tile.column // TILE_ROWS + index, packing.tiles - 1)
-        return global_address(self.thread.addresses["b"], wide(tile) * packing.tile_words, 4)
+        return global_address(weights, wide(tile) * packing.tile_words, 4)
 
     def multiply(self) -> None:
-        plan, warp, slots = self.plan, self.thread.warp, self.plan.tiles * self.plan.steps
+        plan, warp, slots = self.plan, self.thread.warp, self.plan.streams * self.plan.steps
+        constant = plan.workload.constant
+        if not constant:
+            await_previous_kernel(plan.pdl)
         now = PackedRegisters.allocate("now", plan.packing, slots)
         later = PackedRegisters.allocate("later", plan.packing, slots) if plan.ahead else now
+        if constant:
+            with when(warp < plan.chunks):
+                self._request_weights(later, warp)
+            await_previous_kernel(plan.pdl)
         with when(warp < plan.chunks):
-            self._request_weights(later, warp)
+            if not constant:
+                self._request_weights(later, warp)
             self._request_activations(warp)
-        scaled = range(plan.tiles * self.form.row_scales)
+        scaled = range(plan.streams * self.form.row_scales)
         by_row = [row_scales(plan.packing, self._tile_address(index), self.thread.lane) for index in scaled]
         self.output.prefetch(self.tile, plan.rows, plan.columns, self.thread.index, plan.warps * WARP)
         self.sums.clear()
@@ -177,14 +201,12 @@ class _Warp:
             if not plan.ahead:
                 with when(following < plan.chunks):
                     self._request_weights(now, following)
-        for index, scales in enumerate(by_row):
-            with unrolled("octet", plan.octets) as octet:
-                for place, total in enumerate(self.sums.places(index, octet)):
-                    assign(total, total * scales[place // 2])
+        for index in range(plan.streams):
+            scale_rows(self.sums, index, by_row[index] if by_row else None, self.decoder.headroom)
 
     def _request_weights(self, into: PackedRegisters, chunk: Expr) -> None:
         plan, steps = self.plan, self.plan.packing.steps
-        with unrolled("tile", plan.tiles) as index, unrolled("step", plan.steps) as own:
+        with unrolled("tile", plan.streams) as index, unrolled("step", plan.steps) as own:
             step = chunk * plan.steps + own
             step = tirx.min(step, steps - 1) if steps % plan.steps else step  # past K it meets zeros
             into.load(index * plan.steps + own, self._tile_address(index), step, self.thread.lane)
@@ -225,18 +247,19 @@ class _Warp:
         plan, form, narrow = self.plan, self.form, self.plan.workload.in_type.ptx
         groups = max(form.step_groups, 1)
         length = form.step // MMA_K // groups  # instructions in a group
+        short_sums = form.group and not isinstance(self.decoder, ScalingDecoder)
         with unrolled("step", plan.steps) as step, unrolled("group", groups) as group:
-            with unrolled("tile", plan.tiles) as index:
-                slot, sums, block, zeros = index * plan.steps + step, self.sums, index, [None, None]
-                if form.group:
-                    scales, zeros = weights.group(self.decoder, slot, group)
+            with unrolled("tile", plan.streams) as index:
+                slot, sums, block = index * plan.steps + step, self.sums, index
+                scales, zeros = weights.group(self.decoder, slot, group) if form.group else ([None] * 2,) * 2
+                if short_sums:
                     sums, block = (
                         Fragments.allocate("short", "float32", 1, plan.octets * FRAGMENT_COLUMNS, 0),
                         0,
                     )
                     sums.clear()
                 with unrolled("part", length) as part:
-                    a = weights.fragment(self.decoder, slot, group * length + part, zeros)
+                    a = weights.fragment(self.decoder, slot, group * length + part, zeros, scales)
                     with unrolled("octet", plan.octets) as octet:
                         first = 2 * (((octet * plan.steps + step) * groups + group) * length + part)
                         places, b = sums.places(block, octet), (activations[first], activations[first + 1])
@@ -247,7 +270,7 @@ class _Warp:
                             *b,
                             *places,
                         )
-                if form.group:
+                if short_sums:
                     with unrolled("octet", plan.octets) as octet:
                         pairs = zip(self.sums.places(index, octet), sums.places(0, octet), strict=True)
                         for place, (total, short) in enumerate(pairs):
@@ -255,7 +278,7 @@ class _Warp:
 
     def share_sums(self) -> None:
         plan, lane, dtype = self.plan, self.thread.lane, self.plan.workload.accumulator
-        with unrolled("tile", plan.tiles) as index, unrolled("octet", plan.octets) as octet:
+        with unrolled("tile", plan.streams) as index, unrolled("octet", plan.octets) as octet:
             for place, total in enumerate(self.sums.places(index, octet)):
                 row = octet * FRAGMENT_COLUMNS + lane % 4 * 2 + place % 2
                 column = index * TILE_ROWS + lane // 4 + place // 2 * 8
@@ -269,9 +292,15 @@ class _Warp:
         with strided("at", thread.index, self.rows * plan.columns, plan.warps * WARP) as at:
             row, column = at // plan.columns, at % plan.columns
             first = variable("first", thread.shared + u32(row * plan.sum_row_bytes + 4 * column))
-            parts = [
-                load_words("shared", first + u32(warp * plan.warp_bytes), 4) for warp in range(plan.warps)
+            totals = [
+                self._total(first, 4 * part * plan.columns) for part in range(plan.streams // plan.tiles)
             ]
-            values = (unpack(words, plan.workload.accumulator, 1)[0] for words in parts)
-            total = variable("total", functools.reduce(operator.add, values))
+            total = self.output.epilogue.gated(*totals) if plan.workload.gate else totals[0]
             self.output.finish_and_write(tile, [tile.row + row], tile.column + column, [[total]])
+
+    def _total(self, first: Expr, offset: int) -> Expr:
+        plan = self.plan
+        places = (first + u32(warp * plan.warp_bytes + offset) for warp in range(plan.warps))
+        parts = [load_words("shared", place, 4) for place in places]
+        values = (unpack(words, plan.workload.accumulator, 1)[0] for words in parts)
+        return variable("total", functools.reduce(operator.add, values))
