@@ -22,6 +22,8 @@ def breaks_invariance(space: str, workload: Matmul, target: Target) -> bool:
 def _invariant_space(workload: Matmul, target: Target) -> str:
     """The answer depends on the dtype, the quantisation and the device alone."""
     dtype = workload.product_type
+    if workload.weights and target.arch == "sm_90a":
+        return "hopper_packed"
     if workload.weights and (target.kind == "cpu" or target.sm >= 80):
         return "cpu_decode" if target.kind == "cpu" else "decode"
     if workload.scaling == "row" and target.arch == "sm_90a":

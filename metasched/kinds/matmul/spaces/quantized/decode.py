@@ -11,7 +11,7 @@ from metasched.codegen.packed_fragments import lane_words
 from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.gpu import pdl_choices, tiling_features
-from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance, order_is_fixed
 from metasched.kinds.matmul.spaces.quantized.decode_kernel import Plan, decode_program
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
@@ -32,7 +32,8 @@ class Decode(Space):
     defaults: ClassVar[Decisions] = {"lean": 0}
 
     def share(self, workload: Matmul, target: Target) -> float:
-        return float(target.sm >= 80 and bool(workload.weights))
+        applies = target.sm >= 80 and bool(workload.weights)
+        return float(applies and not breaks_invariance(self.name, workload, target))
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         choices = {"pdl": pdl_choices(workload, {0: 1.0, 1: 1.0, 2: 0.3}) if target.sm >= 90 else {0: 1.0}}
@@ -50,7 +51,11 @@ class Decode(Space):
         ]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
-        return _obstacle(Plan(workload, **decisions), target)
+        plan = Plan(workload, **decisions)
+        short_sums = plan.packing.format.code == "e2m1" and not plan.lean
+        if breaks_invariance(self.name, workload, target) or (order_is_fixed(workload) and short_sums):
+            return OTHER_ORDER
+        return _obstacle(plan, target)
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
         plan = Plan(workload, **decisions)
