@@ -25,6 +25,8 @@ TRAITS = (
     "lookahead",
     "ahead",
     "direct",
+    "gather",
+    "down_prefetch",
     "overlap",
     "long_k",
     "stream_k",
@@ -60,6 +62,21 @@ WORKLOADS = {
     "cuda_cores_quantized": [
         Matmul(7, 150, 272, dtype="fp8", layout="nt", scaling="block", min_m=3),
         Matmul(3, 37, 416, dtype="bf16", layout="nt", weights="mxfp4"),
+    ],
+    "hopper_grouped": [
+        Experts(range(300, 401), 520, 200, 5, 2, "bf16"),
+        Experts(9, 264, 72, 9, 3, "f16", "gpt-oss", layout="nn", interleaved=True, bias=True),
+        GroupedMatmul(range(900, 1001), 203, 136, 5, "bf16"),
+    ],
+    "hopper_grouped_gradient": [GroupedMatmul(range(200, 301), 264, 136, 37, "bf16", layout="tn")],
+    "hopper_grouped_packed": [
+        Experts(40, 160, 96, 5, 2, "bf16", bias=True, weights="mxfp4"),
+        GroupedMatmul(range(50, 61), 48, 200, 3, "f16", weights="fp8", scaling="row"),
+    ],
+    "hopper_grouped_scaled": [Experts(70, 384, 192, 3, 2, "bf16", weights="fp8:b128", scaling="block")],
+    "hopper_grouped_fp8": [
+        GroupedMatmul(range(90, 101), 136, 400, 3, "fp8", scaling="block"),
+        GroupedMatmul(90, 131, 144, 3, "fp8", scaling="row"),
     ],
     "grouped_mma": [
         Experts(range(2, 4), 264, 72, 9, 3, "bf16", "gpt-oss", layout="nn", interleaved=True, bias=True),
