@@ -85,8 +85,6 @@ def example(request):
 
 @pytest.fixture(scope="module")
 def result(tuner, example):
-    if refusal := example.workload.refusal(tuner.target.kind == "cuda"):
-        pytest.skip(refusal)
     return tuner.tune(example.workload, "replay-trace", trials=2)
 
 

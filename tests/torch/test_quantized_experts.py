@@ -56,7 +56,7 @@ def in_mxfp4(key, stack):
     }
 
 
-def test_gpt_oss_computes_what_transformers_reads_back(target, tmp_path):
+def test_gpt_oss_computes_what_transformers_reads_back(target, tmp_path, graphs):
     checkpoint(tmp_path, model_of("gpt_oss", 64), {"quant_method": "mxfp4"}, in_mxfp4)
     unpacked = {
         "quantization_config": transformers.Mxfp4Config(dequantize=True),
@@ -82,6 +82,7 @@ def test_gpt_oss_computes_what_transformers_reads_back(target, tmp_path):
     with pytest.raises(InputError, match="quantised experts have no gradients"):
         compiled.sum().backward()
     with torch.no_grad():
+        assert torch.equal(torch.compile(ours, fullgraph=True, backend="metasched")(*moved), compiled)
         assert ours(*(each[:0] for each in moved)).shape == (0, 64)
         if target.kind == "cuda":
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
