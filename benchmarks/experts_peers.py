@@ -134,8 +134,7 @@ class Layer:
         layer.load_from_unquantized(values)
         layer.transform()
         # It would choose this kernel by itself, but only after compiling those for every other size.
-        choices = get_heuristics_config(layer.humming_config, gemm_type=mode)
-        chosen = next(each for above, most, each in choices if above < slots <= most)
+        chosen = get_heuristics_config(layer.humming_config, slots, gemm_type=mode)
         top_k = top_k if indexed else 1
         x, out = draw(slots // top_k, k), draw(slots, n)
         codes, scales = may_quant_input(layer.humming_config, x)
