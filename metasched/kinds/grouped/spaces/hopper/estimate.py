@@ -1,6 +1,6 @@
 """A rough time for a grouped product's kernel on the workload's routing. It weights the sampling.
 
-Times are cycles and rates are bytes a cycle.
+Times are cycles and rates are bytes a cycle. The constants are rounded from trials on an H100 and an H200.
 """
 
 import functools
@@ -16,9 +16,10 @@ from metasched.workload.routed import Routed
 
 LAUNCH_CYCLES = 3000
 MEMORY_RATE = 2500  # of the whole device
-L2_RATE = 50  # into one multiprocessor, while all are loading
+L2_RATE = 70  # into one multiprocessor, while all are loading
 STORE_RATE = 40
 _LOAD_LATENCY, _TILE_LATENCY, _SHORTEST_STEP = 1400, 400, 150
+_GATHER_CYCLES = 7  # for 128 bytes of one row
 _QUANTILES = 16
 
 
@@ -56,6 +57,9 @@ def estimated_cycles(plan: Plan) -> float:
     tile = sum(share * _tile_cycles(plan, rows) for rows, share in found) / count
     waves = count * plan.tiling.weight_tiles / (plan.target.cores // plan.cluster)
     memory = product.weights.data_bytes * workload.busy_groups / workload.group_count
+    # Blocks that need the same weights drift apart, so some of them find those gone from L2.
+    memory *= 1 + min(count / workload.busy_groups - 1, 1) / 6
+    memory *= 1 + 0.015 / plan.slabs + 0.005 * plan.blocks_per_sm  # memory prefers few, long streams
     memory += product.source.stored.data_bytes + product.output.stored.data_bytes
     # The last wave may leave most multiprocessors idle, and a few cannot draw all that memory can give.
     whole, last = divmod(waves, 1)
@@ -80,11 +84,13 @@ def _tile_cycles(plan: Plan, rows: float) -> float:
         / L2_RATE
     )
     multiplying, reading = plan.instruction_cycles(width)
+    gathering = product.gather * rows * plan.slabs * _GATHER_CYCLES / plan.blocks_per_sm
     waiting = _LOAD_LATENCY / ((plan.stages - 1) * plan.blocks_per_sm)
     step = slowest(
         instructions * multiplying,
         instructions * reading + loaded / ROW_BYTES,
         fetching,
+        gathering,
         waiting,
         _SHORTEST_STEP,
     )
@@ -93,5 +99,6 @@ def _tile_cycles(plan: Plan, rows: float) -> float:
     outputs = rows * plan.output_width * plan.layout.per_tile
     rate = STORE_RATE if plan.staging else STORE_RATE / 6
     storing = _TILE_LATENCY + outputs * (product.output.size / rate + bool(product.gate) / 8)
+    summing *= 1.01 if plan.cluster > 1 else 1  # the two blocks wait for each other
     hidden = plan.pingpong or plan.blocks_per_sm > 1
     return max(summing, (summing + storing) / 2) + 0.2 * storing if hidden else summing + storing

@@ -23,10 +23,11 @@ from metasched.kinds.grouped.spaces.hopper.kernel import Block
 from metasched.kinds.grouped.spaces.hopper.plan import Plan, Product
 from metasched.kinds.grouped.spaces.hopper.space import HopperGrouped
 from metasched.runtime.artifact import TensorMap
+from metasched.target import Target
 from metasched.workload.formats import TILE_ROWS, WeightFormat, format_of
 
 _SPARE_REGISTERS = 12  # with fewer, ptxas waits for each instruction before it decodes for the next
-_DECODING_CYCLES = 20  # for a warp's 16 x 16 weights
+_DECODING_CYCLES = 26  # for a warp's 16 x 16 weights
 
 
 def packed_matrices(product: Product, parts: int = 1) -> list[Input]:
@@ -133,6 +134,11 @@ class HopperGroupedPacked(HopperGrouped):
     name, quantized = "hopper_grouped_packed", True
     plan_type, block_type = PackedPlan, PackedBlock
     layouts = (*HopperGrouped.layouts, (4, 1, 0), (4, 2, 0))
+
+    def share(self, workload: Any, target: Target) -> float:
+        """Block-scaled fp8 is faster where it stays fp8."""
+        share = super().share(workload, target)
+        return share / 6 if share and workload.scaling == "block" else share
 
     def reads(self, workload: Any) -> bool:
         """The gate's rows and up's must not share a tile of the packing."""

@@ -144,7 +144,8 @@ class HopperGrouped(Space):
                     **shared,
                     **own,
                 )
-                if not plan.obstacle():
+                # The main loop holds a stage until it has the next, so a third must be on its way.
+                if not replace(plan, stages=3).obstacle():
                     yield _deepest(plan)
 
     def structures(self, product: Product, columns: int) -> list[dict[str, int]]:
@@ -206,12 +207,13 @@ def _deepest(plan: Plan) -> Plan:
 
 def _choices(plan: Plan) -> dict[str, dict[int, float]]:
     product = plan.product
-    read_once = max(group_sizes(product.workload)) <= plan.tile_columns * plan.cluster_columns
+    found = runs(product.workload, plan.tile_columns, plan.cluster_columns)
+    read_once = sum(share for _, share in found) < 1.2 * product.workload.busy_groups
     choices = {"stream_input": {0: 0.3, 1: 1.0} if read_once else {0: 1.0, 1: 0.2}}
     if plan.staging and product.output.stored.data_bytes > plan.target.cache_bytes / 2:
-        choices["stream_output"] = {0: 1.0, 1: 1.0}
+        choices["stream_output"] = {0: 0.5, 1: 1.0}
     if product.ends_ready:
         choices["prefetch"] = {0: 0.3, min(plan.stages, plan.steps): 1.0}
     if not replace(plan, skew=1).obstacle() and plan.tile_columns > plan.narrow_width:
-        choices["skew"] = {0: 1.0, 1: 1.0}
+        choices["skew"] = {0: 0.5, 1: 1.0}
     return choices | plan.choices()
