@@ -53,8 +53,11 @@ def _power_of_two_from(least: int) -> int:
 class RowLoader:
     """A thread keeps the addresses of its rows in registers, so it takes as few rows as whole lines allow."""
 
-    def __init__(self, rows: SharedRows, source: RowSource, index: Expr, threads: int) -> None:
-        """`threads` is a power of two, and `index` this thread's place among them."""
+    def __init__(
+        self, rows: SharedRows, source: RowSource, index: Expr, threads: int, policy: Expr = None
+    ) -> None:
+        """`threads` is a power of two, and `index` this thread's place among them. `policy` is L2's."""
+        self.policy = [] if policy is None else [policy]
         self.rows, self.source, pieces = rows, source, rows.row_bytes // source.piece
         lanes = max(threads // _power_of_two_from(rows.count), _LINE_BYTES // source.piece)
         lanes = min(lanes, _power_of_two_from(pieces), threads)
@@ -71,7 +74,8 @@ class RowLoader:
         rows, source = self.rows, self.source
         moved = variable("moved", cast(wide(step) * source.step_bytes, "uint64"))
         # Only whole vectors can pass by L1.
-        instruction = f"cp.async.{'cg' if source.piece == VECTOR_BYTES else 'ca'}.shared.global.L2::128B"
+        level, hint = "cg" if source.piece == VECTOR_BYTES else "ca", ".L2::cache_hint" * len(self.policy)
+        instruction = f"cp.async.{level}.shared.global{hint}.L2::128B"
         for first, address in zip(self.firsts, self.addresses, strict=True):
             row = self.row + first
             with when(
@@ -89,4 +93,5 @@ class RowLoader:
                             address + moved + cast(skipped, "uint64"),
                             source.piece,
                             *([] if exists is True else [u32(tirx.Select(exists, source.piece, 0))]),
+                            *self.policy,
                         )

@@ -12,8 +12,15 @@ from metasched.workload.quantized import SCALE_BLOCK
 from metasched.workload.routed import Routed
 
 _REGISTER_FILE, _MOST_REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 65536, 255, 1024, 16
-_LATENCY, _BYTES_A_CYCLE = 1200, 19  # of device memory under load, as one multiprocessor sees it
-_L2_BYTES_A_CYCLE = 28
+# These were fitted to timings on an H100 and an H200.
+_LATENCY = 800.0  # of device memory under load
+_BYTES_A_CYCLE = 19.0  # from device memory, as one multiprocessor sees it
+_L2_BYTES_A_CYCLE = 36.0
+_PAGE_BYTES = 6.0  # each visit to a row of weights costs as much as this many more bytes
+_STEP, _ENDING = 20.0, 60.0  # a warp's instructions around each stage, and after the last
+_CYCLES_AN_INSTRUCTION = 1.0  # of one warp
+_TAIL = 0.4  # the part of a block's life for which the last ones keep the GPU half empty
+_OVERLAP = 5.0  # the greater, the better the costs hide each other
 _DECODING = {"uint4": 9, "int8": 10, "e4m3": 18, "e2m1": 14}  # instructions for one fragment of weights
 
 
@@ -75,7 +82,8 @@ def cycles(plan: ProductPlan, target: Target, direct: bool) -> float:
     at_once = min(resident(plan, target), busiest)
 
     weights = workload.operands[plan.product.operand].data_bytes / workload.group_count
-    memory = workload.busy_groups * weights / target.cores / _BYTES_A_CYCLE
+    visit = plan.buffers["weights", 0].row_bytes
+    memory = workload.busy_groups * weights * (1 + _PAGE_BYTES / visit) / target.cores / _BYTES_A_CYCLE
     activations = 2 * workload.slots / runs * plan.product.k
     fetched = busiest * plan.teams * (weights / plan.column_tiles + activations) / _L2_BYTES_A_CYCLE
 
@@ -85,13 +93,15 @@ def cycles(plan: ProductPlan, target: Target, direct: bool) -> float:
         form = plan.packing.format
         scaling = (6 + 4 * plan.octets) * MMA_K / form.group if form.group > 32 or form.code == "uint4" else 2
         each = max(each, 1.3 * _DECODING[form.code] + scaling + 2 * plan.octets)
-    step = 30 + fragments * each + 4 * plan.stage_bytes / (16 * plan.team_threads)
+    step = _STEP + fragments * each + 4 * plan.stage_bytes / (16 * plan.team_threads)
     step += plan.octets * tiling.chunk / 8
-    ending = 120 + plan.halves * tiling.tiles * plan.octets * 16
+    ending = _ENDING + plan.halves * tiling.tiles * plan.octets * 16
     issue = busiest * plan.threads / WARP * (plan.steps * step + ending) / 4
 
     ahead = min(tiling.stages - 1, plan.steps)
-    life = 1.5 * _LATENCY + 2 * ending + max(plan.steps / ahead * _LATENCY, _LATENCY + 2 * plan.steps * step)
+    alone = _CYCLES_AN_INSTRUCTION * step
+    life = 1.5 * _LATENCY + 2 * ending + max(plan.steps / ahead * _LATENCY, _LATENCY + plan.steps * alone)
     waits = life * max(1, busiest / at_once)
-    tail = 0.15 * min(life, memory) * (busiest > at_once)
-    return float(sum(part**4 for part in (memory, fetched, issue, waits)) ** 0.25 + tail)
+    total = sum(part**_OVERLAP for part in (memory, fetched, issue, waits)) ** (1 / _OVERLAP)
+    # After the last bytes arrive, a stage is still to be multiplied.
+    return float(total + alone + _TAIL * life)

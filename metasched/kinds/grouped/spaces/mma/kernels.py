@@ -1,7 +1,7 @@
 """Whole programs: how each block finds its run, and the launches of a layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
@@ -24,7 +24,7 @@ from metasched.codegen.emit import (
 )
 from metasched.codegen.grouped_scheduler import GroupedScheduler, GroupedTiling, GroupEnds
 from metasched.codegen.tile_scheduler import TileOrder
-from metasched.codegen.values import VECTOR_BYTES, global_address, store_words
+from metasched.codegen.values import VECTOR_BYTES, global_address, store_words, wide
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.grouped.spaces.gpu_routing import SortedRouting, expert_of, load_int, routing_weight
 from metasched.kinds.grouped.spaces.mma.plan import ProductPlan
@@ -36,6 +36,7 @@ from metasched.workload.routed import Routed
 
 _BAND = 4  # runs that meet the same weights in turn, so that a long group finds them in L2
 _CLEARING_BLOCKS = 64
+_PREFETCH_BYTES = 4096
 
 
 @dataclass
@@ -44,7 +45,6 @@ class _Launches:
 
     workload: Routed
     name: str
-    pdl: int
     used: int = 0
     functions: dict[str, Any] = field(default_factory=dict)
 
@@ -57,12 +57,12 @@ class _Launches:
         self.used += round_up(self.workload.slots * columns * found.dtype.size, 256)
         return found
 
-    def as_multiplied(self, operand: Operand) -> Matrix:
+    def as_multiplied(self, operand: Operand, pdl: int) -> Matrix:
         """Activations that are rounded to fp8 are widened again, which is exact, by a kernel of their own."""
         if not self.workload.rounds:
             return Matrix(operand.name, operand.columns, operand.dtype)
         rounding = Rounding(operand, str(self.workload.scaling), self.used, widened=True)
-        self.add(f"round_{len(self.functions)}", rounding.kernel(self.pdl))
+        self.add(f"round_{len(self.functions)}", rounding.kernel(pdl))
         self.used = rounding.end
         return Matrix(WORKSPACE, operand.columns, operand.dtype, rounding.offset)
 
@@ -96,8 +96,8 @@ def grouped_program(plan: ProductPlan, multiplier: type[Multiplier], pdl: int, n
     """A `GroupedMatmul`. A few blocks after the last tile clear the rows of no group."""
     workload, tiles = plan.workload, most_blocks(plan)
     assert isinstance(workload, GroupedMatmul)
-    launches = _Launches(workload, name, pdl)
-    a, c = launches.as_multiplied(workload.operands["a"]), Matrix("c", workload.n, workload.output.dtype)
+    launches = _Launches(workload, name)
+    a, c = launches.as_multiplied(workload.operands["a"], pdl), Matrix("c", workload.n, workload.output.dtype)
     clearing = min(_CLEARING_BLOCKS, workload.m)
 
     def body(thread: Thread) -> None:
@@ -143,6 +143,7 @@ class Layer:
     multiplier: type[Multiplier]
     direct: bool  # no sort: every slot is a run of its own
     pdl: int
+    prefetch: int = 0  # the percentage of `down` that the first product requests into L2, if direct
 
     @property
     def routing(self) -> SortedRouting:
@@ -150,18 +151,18 @@ class Layer:
 
     def program(self, name: str) -> Program:
         workload, routing = self.workload, self.routing
-        launches = _Launches(workload, name, self.pdl, 0 if self.direct else routing.byte_count)
-        x, hidden = launches.as_multiplied(workload.operands["x"]), launches.temporary(workload.inner)
+        launches = _Launches(workload, name, 0 if self.direct else routing.byte_count)
+        x = launches.as_multiplied(workload.operands["x"], self.pdl)
+        hidden = launches.temporary(workload.inner)
         if self.direct:
             launches.add("gate_up", self._direct_up(x, hidden))
         else:
             launches.add("sort", routing.sort_kernel(self.pdl))
             launches.add("gate_up", self._sorted(self.up, x, hidden))
         if workload.rounds:
-            shape = workload.slots, workload.inner
-            hidden = launches.as_multiplied(
-                Operand.dense(f"{WORKSPACE}_{hidden.offset}", hidden.dtype, shape)
-            )
+            name, shape = f"{WORKSPACE}_{hidden.offset}", (workload.slots, workload.inner)
+            # This kernel lets the second product start at once, since the first has already waited.
+            hidden = launches.as_multiplied(Operand.dense(name, hidden.dtype, shape), 2 * self.pdl)
         if self.direct:
             return launches.ending_with(self._direct_down(hidden))
         results = launches.temporary(workload.hidden)
@@ -226,6 +227,8 @@ class Layer:
                 expert = expert_of(workload, thread, slot)
                 with when(expert < workload.experts):
                     run = Run(expert, column, slot, 1, lambda _: x.address(thread, slot // workload.top_k))
+                    if self.prefetch:
+                        run = replace(run, afterwards=lambda: self._prefetch_down(thread, expert))
                     if workload.rounds:  # the weights travel while x is being rounded
                         self._multiply(plan, thread, run, early=True)
                     else:
@@ -235,6 +238,19 @@ class Layer:
                 await_previous_kernel(self.pdl)  # for the blocks that had nothing to do
 
         return _kernel(plan, workload.slots * plan.column_tiles, self.pdl, body)
+
+    def _prefetch_down(self, thread: Thread, expert: Expr) -> None:
+        """Memory would idle between the products, so each block asks for a share of its expert's `down`."""
+        workload, blocks = self.workload, self.up.column_tiles
+        matrix = workload.operands["down"].span_bytes // workload.experts
+        pieces = matrix * self.prefetch // 100 // _PREFETCH_BYTES
+        with strided(
+            "piece", thread.block // workload.slots + thread.index * blocks, pieces, self.up.threads * blocks
+        ) as piece:
+            at = global_address(
+                thread.addresses["down"], wide(expert) * matrix + wide(piece) * _PREFETCH_BYTES, 1
+            )
+            ptx("cp.async.bulk.prefetch.L2.global", at, u32(_PREFETCH_BYTES))
 
     def _direct_down(self, hidden: Matrix) -> Any:
         """A block has a team for each of a token's slots, so its results are the weighted sum."""

@@ -35,6 +35,7 @@ class ProductPlan:
     # Warps form teams, each with a run and stages of its own, whose results the block adds up.
     teams: int = 1
     blocks_per_sm: int = 1  # the compiler leaves registers for this many
+    stream_input: int = 0  # the weights are the first to leave L2
 
     @property
     def gated(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +27,12 @@ _PREFIXES = ("", "down_")  # of each product's decisions
 _RUN_ROWS = (8, 16, 24, 32, 48, 64, 96, 128)
 _TILINGS = [
     Tiling(*each)
-    for each in itertools.product((1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (64, 128, 192, 256), (2, 3, 4, 6))
+    for each in itertools.product(
+        (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (64, 128, 192, 256, 384, 512), (2, 3, 4, 6)
+    )
     if each[1] * each[2] <= 8
 ]
+_MOST_UNROLLED = 4096  # sums times K in a stage: 256 instructions, which keeps compiling quick
 _LAUNCH_CYCLES = 2500  # of a sort or a weighted sum between dependent launches
 
 
@@ -53,9 +57,8 @@ def _program(
 ) -> Program:
     workload, pdl = plans[0].workload, decisions["pdl"]
     if isinstance(workload, Experts):
-        return Layer(workload, plans[0], plans[1], multiplier, bool(decisions.get("direct")), pdl).program(
-            name
-        )
+        direct, prefetch = bool(decisions.get("direct")), decisions.get("prefetch", 0)
+        return Layer(workload, plans[0], plans[1], multiplier, direct, pdl, prefetch).program(name)
     return grouped_program(plans[0], multiplier, pdl, name)
 
 
@@ -65,9 +68,30 @@ def _plan(workload: Routed, product: int, tiling: Tiling, rows: int, direct: boo
 
 
 def _plans(workload: Routed, decisions: Decisions) -> list[ProductPlan]:
-    tilings = (Tiling(*(decisions[prefix + name] for name in Tiling._fields)) for prefix in _PREFIXES)
-    rows, direct = decisions["rows"], bool(decisions.get("direct"))
-    return [_plan(workload, index, next(tilings), rows, direct) for index in range(len(workload.products))]
+    plans = []
+    for index, prefix in enumerate(_PREFIXES[: len(workload.products)]):
+        tiling = Tiling(*(decisions[prefix + name] for name in Tiling._fields))
+        plan = _plan(workload, index, tiling, decisions["rows"], bool(decisions.get("direct")))
+        plans.append(
+            replace(
+                plan,
+                blocks_per_sm=decisions[f"{prefix}blocks_per_sm"],
+                stream_input=decisions["stream_input"],
+            )
+        )
+    return plans
+
+
+def decisions_for(
+    workload: Routed, tilings: Sequence[Tiling], rows: int, direct: bool, target: Target
+) -> Decisions:
+    found = {"rows": rows} | ({"direct": int(direct)} if isinstance(workload, Experts) else {})
+    for index, (prefix, tiling) in enumerate(zip(_PREFIXES, tilings, strict=False)):
+        found |= {prefix + name: value for name, value in tiling._asdict().items()}
+        found[f"{prefix}blocks_per_sm"] = estimate.resident(
+            _plan(workload, index, tiling, rows, direct), target
+        )
+    return found
 
 
 def _is_wasteful(plan: ProductPlan) -> bool:
@@ -76,7 +100,8 @@ def _is_wasteful(plan: ProductPlan) -> bool:
     return (
         (plan.columns >= 2 * plan.half_n and plan.columns > TILE_ROWS)
         or (plan.tile_k >= 2 * plan.product.k and (tiling.deep > 1 or tiling.chunk > 128))
-        or (tiling.chunk == 192 and plan.product.k % 192 > 0)
+        or (tiling.chunk % 3 == 0 and plan.product.k % 192 > 0)
+        or plan.halves * tiling.tiles * plan.octets * tiling.chunk > _MOST_UNROLLED
         or tiling.stages > plan.steps + 1
     )
 
@@ -120,13 +145,22 @@ def _structures(workload: Routed, target: Target, shared_bytes: int) -> list[tup
             for each in products
         ]
         for chosen in itertools.product(*lists):
-            decisions = {"rows": rows} | ({"direct": int(direct)} if layer else {})
-            for prefix, (tiling, _) in zip(_PREFIXES, chosen, strict=False):
-                decisions |= {prefix + name: value for name, value in tiling._asdict().items()}
+            cycles = sum(each for _, each in chosen) + 2 * _LAUNCH_CYCLES * (layer and not direct)
             found.append(
-                (decisions, sum(cycles for _, cycles in chosen) + 2 * _LAUNCH_CYCLES * (layer and not direct))
+                (decisions_for(workload, [tiling for tiling, _ in chosen], rows, direct, target), cycles)
             )
     return favour_fastest(found, keep=128, sharpness=10)
+
+
+def _choices(workload: Routed, target: Target, fixed: Decisions) -> dict[str, dict[int, float]]:
+    read_once = workload.slots / workload.busy_groups <= fixed["rows"]
+    found = pdl_choices(target) | {"stream_input": {1: 1.0, 0: 0.15} if read_once else {0: 1.0, 1: 0.3}}
+    if fixed.get("direct") and target.sm >= 90:
+        down = workload.operands["down"].data_bytes * workload.slots / workload.group_count
+        found["prefetch"] = {0: 1.0} | {
+            share: 1.0 for share in (25, 50, 100) if down * share / 100 < target.cache_bytes / 2
+        }
+    return found
 
 
 class _GpuSpace(Space):
@@ -140,11 +174,15 @@ class GroupedMma(_GpuSpace):
     name = "grouped_mma"
 
     def share(self, workload: Any, target: Target) -> float:
-        return float(self.suits(workload) and target.sm >= 80 and suits_tensor_cores(workload, target))
+        if not self.suits(workload) or target.sm < 80 or not suits_tensor_cores(workload, target):
+            return 0
+        # It is at its best where the weights' bytes are the floor. With more rows, `wgmma` is faster.
+        rows = workload.slots / workload.busy_groups
+        return 6.0 if rows <= 10 else 2.0 if rows <= 40 else 0.3
 
     def sketches(self, workload: Any, target: Target) -> list[Sketch]:
         structures = _structures(workload, target, target.shared_bytes)
-        return [Sketch(fixed, pdl_choices(target), weight) for fixed, weight in structures]
+        return [Sketch(fixed, _choices(workload, target, fixed), weight) for fixed, weight in structures]
 
     def reject(self, workload: Any, target: Target, decisions: Decisions) -> str | None:
         for plan in _plans(workload, decisions):
@@ -164,11 +202,7 @@ class GroupedMma(_GpuSpace):
         return found
 
     def lower(self, workload: Any, target: Target, decisions: Decisions, name: str) -> Program:
-        plans = [
-            replace(plan, blocks_per_sm=estimate.resident(plan, target))
-            for plan in _plans(workload, decisions)
-        ]
-        return _program(plans, TensorCores, decisions, name)
+        return _program(_plans(workload, decisions), TensorCores, decisions, name)
 
 
 class GroupedCudaCores(_GpuSpace):

@@ -18,6 +18,7 @@ from metasched.codegen.emit import (
     variable,
     when,
 )
+from metasched.codegen.hopper.tma import evict_first_policy
 from metasched.kinds.grouped.spaces.mma.plan import Buffer, ProductPlan
 from metasched.kinds.grouped.spaces.mma.runs import Run, Sums
 from metasched.kinds.grouped.spaces.mma.warp_products import DenseProduct, Fp8Product, PackedProduct
@@ -37,14 +38,18 @@ class TensorCores:
         first_tile = variable("first_tile", i32(warp % u32(tiling.across)) * tiling.tiles)
         kind = PackedProduct if plan.packing else Fp8Product if plan.workload.in_type.scaled else DenseProduct
         self.warp = kind(plan, thread, run, first_tile, part)
+        policy = evict_first_policy() if plan.stream_input else None
         self.weights = {
-            key: self._loader(key, self.warp.source(*key)) for key in plan.buffers if key != _ACTIVATIONS
+            # A line of scales serves several steps, so it should stay.
+            key: self._loader(key, self.warp.source(*key), policy if key[0] == "weights" else None)
+            for key in plan.buffers
+            if key != _ACTIVATIONS
         }
         self.weights_requested = False
 
-    def _loader(self, key: Buffer, source: RowSource) -> RowLoader:
+    def _loader(self, key: Buffer, source: RowSource, policy: Expr = None) -> RowLoader:
         threads = self.plan.team_threads
-        return RowLoader(self.plan.buffers[key], source, self.thread.index % threads, threads)
+        return RowLoader(self.plan.buffers[key], source, self.thread.index % threads, threads, policy)
 
     def _stage(self, step: Expr) -> Expr:
         plan = self.plan
@@ -88,6 +93,9 @@ class TensorCores:
             if ahead < plan.steps:
                 self._request(step + ahead, self.weights | activations)
             ptx("cp.async.commit_group")  # even an empty group, so that the count above always holds
+            if self.run.afterwards:
+                with when(step == max(plan.steps - ahead - 1, 0)):
+                    self.run.afterwards()
             whole = plan.tiling.deep == 1 or plan.product.k % plan.tile_k == 0
             with when(whole or step * plan.tile_k + warp.part * plan.tiling.chunk < plan.product.k):
                 warp.multiply(self._stage(step))
