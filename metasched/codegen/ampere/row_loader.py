@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from metasched.codegen.emit import Expr, all_of, cast, i32, ptx, u32, variable, when
+from metasched.codegen.emit import Expr, all_of, cast, i32, ptx, ptx_value, u32, variable, when
 from metasched.codegen.values import VECTOR_BYTES, global_address, wide
 from metasched.integers import ceil_div, round_up
 
@@ -76,6 +76,11 @@ class RowLoader:
         # Only whole vectors can pass by L1.
         level, hint = "cg" if source.piece == VECTOR_BYTES else "ca", ".L2::cache_hint" * len(self.policy)
         instruction = f"cp.async.{level}.shared.global{hint}.L2::128B"
+        start = memory + self.place
+        if self.policy:
+            # ptxas 13.0 emits an illegal instruction for a copy with a policy whose address in shared memory
+            # adds a uniform register. This changes no address, but hides the sum from it.
+            start = ptx_value("min.u32", "uint32", start, u32(2**31 - 1))
         for first, address in zip(self.firsts, self.addresses, strict=True):
             row = self.row + first
             with when(
@@ -89,7 +94,7 @@ class RowLoader:
                     ):
                         ptx(
                             instruction,
-                            memory + self.place + u32(first * rows.pitch + skipped),
+                            start + u32(first * rows.pitch + skipped),
                             address + moved + cast(skipped, "uint64"),
                             source.piece,
                             *([] if exists is True else [u32(tirx.Select(exists, source.piece, 0))]),

@@ -153,8 +153,7 @@ def _structures(workload: Routed, target: Target, shared_bytes: int) -> list[tup
 
 
 def _choices(workload: Routed, target: Target, fixed: Decisions) -> dict[str, dict[int, float]]:
-    read_once = workload.slots / workload.busy_groups <= fixed["rows"]
-    found = pdl_choices(target) | {"stream_input": {1: 1.0, 0: 0.15} if read_once else {0: 1.0, 1: 0.3}}
+    found = pdl_choices(target) | {"stream_input": {0: 1.0}}
     if fixed.get("direct") and target.sm >= 90:
         down = workload.operands["down"].data_bytes * workload.slots / workload.group_count
         found["prefetch"] = {0: 1.0} | {
