@@ -24,6 +24,7 @@ TRAITS = (
     "promote",
     "lookahead",
     "ahead",
+    "stages",
     "direct",
     "gather",
     "down_prefetch",
@@ -57,7 +58,14 @@ WORKLOADS = {
         Matmul(19, 37, 416, dtype="bf16", layout="nt", epilogue="bias", weights="int4:g32", min_m=3),
         Matmul(1, 37, 395, dtype="f16", layout="nt", weights="fp8:b128"),
         Matmul(9, 37, 2064, dtype="bf16", layout="nt", weights="nvfp4"),
+        Matmul(9, 37, 2176, dtype="bf16", layout="nt", weights="int4:g128", gate="silu", constant=True),
     ],
+    "hopper_packed": [
+        Matmul(300, 2100, 416, dtype="bf16", layout="nt", epilogue="bias", weights="int4:g32", min_m=70),
+        Matmul(19, 36, 1419, dtype="f16", layout="nt", weights="fp8:b128"),
+        Matmul(70, 1000, 2064, dtype="bf16", layout="nt", weights="nvfp4", gate="silu", constant=True),
+    ],
+    "hopper_unpacked": [Matmul(520, 37, 80, dtype="f16", layout="nt", weights="nvfp4")],
     "hopper_row_scaled": [Matmul(70, 150, 272, dtype="fp8", layout="nt", scaling="row", min_m=3)],
     "cuda_cores_quantized": [
         Matmul(7, 150, 272, dtype="fp8", layout="nt", scaling="block", min_m=3),

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from metasched.codegen.emit import Expr, assign, ptx, registers, u32, unrolled
+from metasched.codegen.emit import Expr, assign, ptx, registers, u32, unrolled, when
 from metasched.codegen.fragments import Fragments
 from metasched.codegen.packed import scale_in_step
 from metasched.codegen.packed_decoders import Decoder as Decoder
@@ -34,15 +34,14 @@ class PackedRegisters:
 
     def load(self, slot: Expr, tile_address: Expr, step: Expr, lane: Expr) -> None:
         """From global memory. The codes are read once, so they stay out of L1."""
-        form, (codes, scales) = self.packing.format, lane_words(self.packing.format)
+        codes, scales = lane_words(self.packing.format)
         for first in range(0, codes, 4):
-            at = global_address(tile_address, step * form.step_words + first * 32 + lane * 4, 4)
             words = (self.codes[slot * codes + first + index] for index in range(4))
+            at = _codes_address(self.packing, tile_address, step, first, lane)
             ptx("ld.global.nc.L1::no_allocate.v4.b32", *words, at)
         if scales:
-            own = lane // 4 * scales if form.block_rows == 1 else 0
-            at = global_address(tile_address, self.packing.scales_at + step * form.step_scale_words + own, 4)
             words = (self.scales[slot * scales + index] for index in range(scales))
+            at = _scales_address(self.packing, tile_address, step, lane)
             ptx(f"ld.global.nc{f'.v{scales}' * (scales > 1)}.b32", *words, at)
 
     def load_shared(self, slot: Expr, codes_at: Expr, scales_at: Expr) -> None:
@@ -94,6 +93,47 @@ class PackedRegisters:
             decoder.weights(self.codes[first + r // pairs], r % pairs, scales[r % 2], zeros[r % 2])
             for r in range(4)
         ]
+
+
+def _codes_address(packing: Packing, tile_address: Expr, step: Expr, word: int, lane: Expr) -> Expr:
+    """That of the vector that starts with this `word` of the lane's."""
+    return global_address(tile_address, step * packing.format.step_words + word * 32 + lane * 4, 4)
+
+
+def _scales_address(packing: Packing, tile_address: Expr, step: Expr, lane: Expr) -> Expr:
+    form = packing.format
+    own = lane // 4 * lane_words(form)[1] if form.block_rows == 1 else 0
+    return global_address(tile_address, packing.scales_at + step * form.step_scale_words + own, 4)
+
+
+@dataclass(frozen=True)
+class StagedSlots:
+    """Slots on their way to a warp's registers, through shared memory: codes, and then scales."""
+
+    packing: Packing
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * (self.packing.format.step_words + 8 * lane_words(self.packing.format)[1])
+
+    def _places(self, memory: Expr, slot: Expr, lane: Expr) -> tuple[Expr, Expr]:
+        form, start = self.packing.format, memory + u32(slot * self.slot_bytes)
+        return start + u32(16 * lane), start + u32(4 * (form.step_words + lane // 4 * lane_words(form)[1]))
+
+    def request(self, memory: Expr, slot: Expr, tile_address: Expr, step: Expr, lane: Expr) -> None:
+        packing, (codes, scales) = self.packing, lane_words(self.packing.format)
+        for_codes, for_scales = self._places(memory, slot, lane)
+        for first in range(0, codes, 4):
+            source = _codes_address(packing, tile_address, step, first, lane)
+            ptx("cp.async.cg.shared.global", for_codes + u32(first * 32 * 4), source, 16)
+        if scales:
+            with when(lane % 4 == 0):  # four lanes share them
+                source = _scales_address(packing, tile_address, step, lane)
+                ptx("cp.async.ca.shared.global", for_scales, source, 4 * scales)
+
+    def read(self, memory: Expr, into: PackedRegisters, lane: Expr) -> None:
+        with unrolled("slot", into.slots) as slot:
+            into.load_shared(slot, *self._places(memory, slot, lane))
 
 
 def lane_words(form: WeightFormat) -> tuple[int, int]:

@@ -19,3 +19,8 @@ def favour_fastest(
 
 def evenly(values: Iterable[int]) -> dict[int, float]:
     return dict.fromkeys(values, 1.0)
+
+
+def slowest(*times: float) -> float:
+    """A soft maximum: limits that are nearly equal hold each other up."""
+    return float(sum(time**4 for time in times) ** 0.25)

@@ -30,6 +30,7 @@ from metasched.records import Measurement
 from metasched.spaces import SPACES
 from metasched.target import generic_gpu
 from metasched.workload import as_workload
+from metasched.workload.formats import format_of
 
 RECORDED = DATA / "recorded_kernels.jsonl"
 GPUS = {arch: generic_gpu(arch) for arch in ("sm_75", "sm_80", "sm_89", "sm_90a", "sm_120")}
@@ -159,7 +160,10 @@ def traits(entry):
     workload, decisions = workload_of(entry), entry["decisions"]
     if workload.quantized:
         own = workload.weights if "decode" in space else bool(workload.weights)
-        paths = {(name, decisions[name]) for name in decisions.keys() & {"ahead", "panel"}}
+        paths = {(name, decisions[name]) for name in decisions.keys() & {"ahead", "panel", "lean"}}
+        if space in ("decode", "hopper_packed"):
+            own = workload.weights if space == "decode" else format_of(workload.weights).scale
+            paths |= {name for name in ("stages", "staging", "push") if decisions.get(name)}
         return {(space, trait) for trait in (own, workload.scaling, *paths)}
     given = {name for name in entry["matmul"] if name.startswith(("ld", "stride_"))}
     flags = set(entry["matmul"]) - given - {"m", "n", "k", "dtype", "out_dtype", "layout", "precision"}
@@ -202,6 +206,13 @@ def drawn_quantized():
                     yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
 
 
+def drawn_unpacked():
+    fields = {"m": 600, "n": 150, "k": 400, "layout": "nt", "dtype": "bf16", "weights": "nvfp4"}
+    for space, name in (("hopper_unpacked", "sm_90a"), ("mma_unpacked", "sm_80")):
+        (drawn,) = draw_kernels(space, Matmul(**fields), TARGETS[name], 0, 1)
+        yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
+
+
 def drawn_functions():
     for function, name in itertools.product(FUNCTIONS, ("haswell", "sm_90a")):
         entry = {"function": function, "target": name}
@@ -216,7 +227,7 @@ def drawn_functions():
 
 
 def record_new_traits():
-    drawn = [*drawn_functions(), *drawn_quantized()]
+    drawn = [*drawn_functions(), *drawn_quantized(), *drawn_unpacked()]
     for space in (*GPU_SPACES, *CPU_SPACES):
         drawn += drawn_products(space, GPUS if space in GPU_SPACES else CPUS, 80 if space == "hopper" else 32)
     random.Random(0).shuffle(drawn)

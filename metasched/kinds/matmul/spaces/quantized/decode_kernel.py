@@ -6,7 +6,8 @@ for some tiles of weights. Its warps take chunks of K in turn, and meet only to 
 
 import functools
 import operator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tvm import tirx
 
@@ -32,91 +33,17 @@ from metasched.codegen.emit import (
 from metasched.codegen.fragments import FRAGMENT_COLUMNS, Fragments
 from metasched.codegen.inputs import Input
 from metasched.codegen.output import Output
-from metasched.codegen.packed_decoders import Decoder, ScalingDecoder
-from metasched.codegen.packed_fragments import MMA_K, PackedRegisters, row_scales, scale_rows
+from metasched.codegen.packed_decoders import ScalingDecoder
+from metasched.codegen.packed_fragments import MMA_K, PackedRegisters, StagedSlots, row_scales, scale_rows
 from metasched.codegen.tile_scheduler import Tile
 from metasched.codegen.values import VECTOR_BYTES, global_address, load_words, pack, store_words, unpack, wide
-from metasched.integers import ceil_div, round_up
+from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.gpu import epilogue_of, inputs_of, parameters_of
+from metasched.kinds.matmul.spaces.quantized.decode_plan import Plan
 from metasched.spaces.base import Program
-from metasched.workload import Matmul
-from metasched.workload.formats import TILE_ROWS, Packing
+from metasched.workload.formats import TILE_ROWS
 
 _VECTOR = VECTOR_BYTES // 2  # activations in one
-
-
-@dataclass(frozen=True)
-class Plan:
-    workload: Matmul
-    tiles: int  # of 16 rows of weights, in a block. They share each fragment of activations
-    octets: int  # of 8 rows of activations, in a block. They share each decoded fragment of weights
-    warps: int
-    chunk: int  # the K that a warp requests at once
-    ahead: int  # the next chunk's weights are requested before this one's are used, not after
-    blocks_per_sm: int = 1  # the compiler leaves registers for this many
-    pdl: int = 0
-    lean: int = 0  # integers take fewer instructions, and E2M1 codes take their scales in 16 bits
-
-    @property
-    def packing(self) -> Packing:
-        packing = self.workload.operands["b"].packed
-        assert packing is not None
-        return packing
-
-    @property
-    def decoder(self) -> Decoder:
-        """Groups of E2M1 codes are short, and their products with a scale are exact in 16 bits."""
-        form = self.packing.format
-        kind = ScalingDecoder if self.lean and form.code == "e2m1" else Decoder
-        return kind(form, self.workload.in_type, bool(self.lean))
-
-    @property
-    def streams(self) -> int:
-        """The tiles that a block reads. With a gate, those of its second weight follow those of the first."""
-        return self.tiles * len(self.workload.weight_names)
-
-    @property
-    def rows(self) -> int:
-        return min(self.workload.m, self.octets * FRAGMENT_COLUMNS)
-
-    @property
-    def columns(self) -> int:
-        return self.tiles * TILE_ROWS
-
-    @property
-    def down(self) -> int:
-        return ceil_div(self.workload.m, self.rows)
-
-    @property
-    def across(self) -> int:
-        return ceil_div(self.workload.n, self.columns)
-
-    @property
-    def steps(self) -> int:
-        """Those of the packing, in a chunk."""
-        return self.chunk // self.packing.format.step
-
-    @property
-    def chunks(self) -> int:
-        return ceil_div(self.workload.k, self.chunk)
-
-    # Both paddings put the rows that one instruction touches into different banks.
-    @property
-    def row_bytes(self) -> int:
-        return 2 * self.chunk + VECTOR_BYTES
-
-    @property
-    def sum_row_bytes(self) -> int:
-        return 4 * (self.streams * TILE_ROWS + 4)
-
-    @property
-    def warp_bytes(self) -> int:
-        """A warp's shared memory holds a chunk of activations, and at the end its sums."""
-        return round_up(self.rows * max(self.row_bytes, self.sum_row_bytes), VECTOR_BYTES)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.warps * self.warp_bytes
 
 
 def decode_program(plan: Plan, name: str) -> Program:
@@ -139,7 +66,7 @@ def _block(plan: Plan, a: Input, thread: Thread) -> None:
     row, column = thread.block % plan.down * plan.rows, thread.block // plan.down * plan.columns
     tile = Tile(0, row, column, thread.rows(plan.workload.m))
     with when(all_of(not plan.workload.min_m or row < tile.valid_rows)):
-        warp = _Warp(plan, a, thread, tile)
+        warp = (_StagingWarp if plan.stages else _Warp)(plan, a, thread, tile)
         warp.multiply()
         warp.share_sums()
         sync_block()
@@ -184,34 +111,53 @@ class _Warp:
             if not constant:
                 self._request_weights(later, warp)
             self._request_activations(warp)
-        scaled = range(plan.streams * self.form.row_scales)
-        by_row = [row_scales(plan.packing, self._tile_address(index), self.thread.lane) for index in scaled]
-        self.output.prefetch(self.tile, plan.rows, plan.columns, self.thread.index, plan.warps * WARP)
-        self.sums.clear()
+        by_row = self._prepare()
         with strided("chunk", warp, plan.chunks, plan.warps) as chunk:
             following = chunk + plan.warps
             if plan.ahead:
                 now.take(later)
                 with when(following < plan.chunks):
                     self._request_weights(later, following)
-            activations = self._read_activations()
+            activations = self._read_activations(self.memory)
             with when(following < plan.chunks):
                 self._request_activations(following)
             self._multiply_chunk(now, activations)
             if not plan.ahead:
                 with when(following < plan.chunks):
                     self._request_weights(now, following)
-        for index in range(plan.streams):
+        self._scale(by_row)
+
+    def _prepare(self) -> list[list[Expr]]:
+        """What can be done while the first chunks are on their way. Returns the rows' scales, if any."""
+        plan = self.plan
+        scaled = range(plan.streams * self.form.row_scales)
+        by_row = [row_scales(plan.packing, self._tile_address(index), self.thread.lane) for index in scaled]
+        self.output.prefetch(self.tile, plan.rows, plan.columns, self.thread.index, plan.warps * WARP)
+        self.sums.clear()
+        return by_row
+
+    def _scale(self, by_row: list[list[Expr]]) -> None:
+        for index in range(self.plan.streams):
             scale_rows(self.sums, index, by_row[index] if by_row else None, self.decoder.headroom)
 
-    def _request_weights(self, into: PackedRegisters, chunk: Expr) -> None:
+    @contextmanager
+    def _slots(self, chunk: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """A loop over a chunk's slots: each one's number, its tile's address, its step, and the lane."""
         plan, steps = self.plan, self.plan.packing.steps
         with unrolled("tile", plan.streams) as index, unrolled("step", plan.steps) as own:
             step = chunk * plan.steps + own
             step = tirx.min(step, steps - 1) if steps % plan.steps else step  # past K it meets zeros
-            into.load(index * plan.steps + own, self._tile_address(index), step, self.thread.lane)
+            yield index * plan.steps + own, self._tile_address(index), step, self.thread.lane
+
+    def _request_weights(self, into: PackedRegisters, chunk: Expr) -> None:
+        with self._slots(chunk) as slot:
+            into.load(*slot)
 
     def _request_activations(self, chunk: Expr) -> None:
+        self._copy_activations(self.memory, chunk)
+        ptx("cp.async.commit_group")
+
+    def _copy_activations(self, memory: Expr, chunk: Expr) -> None:
         """`cp.async` writes zeros for the bytes past K."""
         plan, k, vectors = self.plan, self.plan.workload.k, self.plan.chunk // _VECTOR
         row, column = self.thread.lane // vectors, self.thread.lane % vectors * _VECTOR
@@ -224,20 +170,19 @@ class _Warp:
             unrolled("sweep", ceil_div(plan.rows, at_once)) as sweep,
             when(row + sweep * at_once < self.rows),
         ):
-            place = self.memory + u32((row + sweep * at_once) * plan.row_bytes + 2 * column)
+            place = memory + u32((row + sweep * at_once) * plan.row_bytes + 2 * column)
             below = global_address(source, wide(sweep) * (at_once * self.a.stored.pitch), 2)
             ptx("cp.async.ca.shared.global", place, below, VECTOR_BYTES, *count)
-        ptx("cp.async.commit_group")
 
-    def _read_activations(self) -> Expr:
+    def _read_activations(self, memory: Expr, pending: int = 0) -> Expr:
         """B's two registers for each octet and instruction. The last row stands in for those past it."""
         plan, lane, quads = self.plan, self.thread.lane, self.plan.chunk // (2 * MMA_K)
         words = registers("activations", plan.octets * quads * 4, "uint32")
-        ptx("cp.async.wait_group", 0)
+        ptx("cp.async.wait_group", pending)
         sync_warp()
         with unrolled("octet", plan.octets) as octet, unrolled("quad", quads) as quad:
             row = tirx.min(octet * FRAGMENT_COLUMNS + lane % 8, self.rows - 1)
-            at = self.memory + u32(row * plan.row_bytes + (4 * quad + lane // 8) * VECTOR_BYTES)
+            at = memory + u32(row * plan.row_bytes + (4 * quad + lane // 8) * VECTOR_BYTES)
             found = (words[(octet * quads + quad) * 4 + index] for index in range(4))
             ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *found, at)
         sync_warp()  # every lane has read before any overwrites
@@ -304,3 +249,43 @@ class _Warp:
         parts = [load_words("shared", place, 4) for place in places]
         values = (unpack(words, plan.workload.accumulator, 1)[0] for words in parts)
         return variable("total", functools.reduce(operator.add, values))
+
+
+class _StagingWarp(_Warp):
+    """A warp waits for all its loads into registers at once, but for `cp.async` group by group.
+
+    So only through shared memory can later chunks stay in flight while it uses the first.
+    """
+
+    def multiply(self) -> None:
+        plan, lane, staged = self.plan, self.thread.lane, StagedSlots(self.plan.packing)
+        weights_at = u32(plan.rows * plan.row_bytes)
+
+        def request(stage: Expr, chunk: Expr, weights: bool = True, activations: bool = True) -> None:
+            memory = self.memory + u32(stage * plan.stage_bytes)
+            with when(chunk < plan.chunks):
+                if weights:
+                    with self._slots(chunk) as slot:
+                        staged.request(memory + weights_at, *slot)
+                if activations:
+                    self._copy_activations(memory, chunk)
+            if activations:
+                ptx("cp.async.commit_group")  # even an empty one, so that the count below always holds
+
+        if plan.workload.constant:
+            with unrolled("stage", plan.stages) as stage:
+                request(stage, self.thread.warp + stage * plan.warps, activations=False)
+        await_previous_kernel(plan.pdl)
+        with unrolled("stage", plan.stages) as stage:
+            request(stage, self.thread.warp + stage * plan.warps, weights=not plan.workload.constant)
+        by_row, stage = self._prepare(), variable("stage", 0)
+        now = PackedRegisters.allocate("now", plan.packing, plan.streams * plan.steps)
+        with strided("chunk", self.thread.warp, plan.chunks, plan.warps) as chunk:
+            memory = variable("place", self.memory + u32(stage * plan.stage_bytes))
+            activations = self._read_activations(memory, plan.stages - 1)
+            staged.read(memory + weights_at, now, lane)
+            sync_warp()
+            request(stage, chunk + plan.stages * plan.warps)
+            self._multiply_chunk(now, activations)
+            assign(stage, tirx.Select(stage == plan.stages - 1, 0, stage + 1))
+        self._scale(by_row)

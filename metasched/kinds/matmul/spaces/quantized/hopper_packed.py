@@ -1,14 +1,17 @@
 """Which `wgmma` kernels are worth trying for packed weights, and how often."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from heapq import nsmallest
 from itertools import product
+from typing import cast
 
 from metasched.codegen.hopper.pipeline import WGMMA_ROWS, ConsumerLayout
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.gpu import inputs_of
 from metasched.kinds.matmul.spaces.hopper import Hopper
+from metasched.kinds.matmul.spaces.hopper.estimate import least_cycles
 from metasched.kinds.matmul.spaces.hopper.geometries import variants
 from metasched.kinds.matmul.spaces.hopper.kernel import hopper_program
 from metasched.kinds.matmul.spaces.hopper.plan import wants_lean_epilogue
@@ -38,7 +41,7 @@ class HopperPacked(Hopper):
         if target.arch != "sm_90a" or not workload.weights:
             return 0
         # Up to 16 rows `decode` is as near to the memory's rate, and starts sooner.
-        return 4.0 if workload.m > 32 else 1.5 if workload.m > 16 else 0.15
+        return 12.0 if workload.m > 32 else 2.0 if workload.m > 16 else 0.08
 
     def plan(self, workload: Matmul, target: Target, decisions: Decisions) -> PackedPlan:
         return PackedPlan(workload, target, inputs_of(workload), **decisions)
@@ -48,6 +51,11 @@ class HopperPacked(Hopper):
         promising = favour_fastest(_estimated(usual), _GEOMETRIES, 1)
         plans = (plan for geometry, _ in promising for plan in _best_variants(geometry, 2))
         return [_sketch(plan, weight) for plan, weight in favour_fastest(_estimated(plans), _SKETCHES, 12)]
+
+    def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
+        cycles = estimated_cycles(self.plan(workload, target, decisions))
+        estimate = math.log(cycles / least_cycles(workload, target))
+        return super().features(workload, target, decisions) | {"estimate": estimate}
 
     def lower(self, workload: Matmul, target: Target, decisions: Decisions, name: str) -> Program:
         return hopper_program(self.plan(workload, target, decisions), name, PackedBlock)
@@ -87,7 +95,7 @@ def _geometries(workload: Matmul, target: Target) -> Iterator[PackedPlan]:
 
 
 def _best_variants(geometry: PackedPlan, count: int) -> list[PackedPlan]:
-    return nsmallest(count, variants(geometry), estimated_cycles)
+    return nsmallest(count, cast(Iterator[PackedPlan], variants(geometry)), estimated_cycles)
 
 
 def _estimated(plans: Iterable[PackedPlan]) -> Iterator[tuple[PackedPlan, float]]:

@@ -7,18 +7,15 @@ from metasched.codegen.packed_fragments import MMA_K
 from metasched.codegen.stream_k import MOST_PARTS
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.quantized.hopper_packed_kernel import PackedPlan
+from metasched.spaces.sampling_weights import slowest
 
-_LAUNCH, _MULTICAST_LAUNCH = 5700, 600
-_MEMORY_RATE, _L2_RATE = 2100, 120  # of the whole device, and into one multiprocessor
-_FRAGMENT, _STEP, _LOAD_LATENCY = 28, 90, 850  # to decode 16 of K in a warp, and for a stage's barriers
-_STAGED_RATE, _DIRECT_RATE = 16, 6
-_SPLIT_LATENCY, _SPLIT_RATE = 250, 3
-_EXCHANGE_LATENCY, _EXCHANGE_RATE = 4300, 22
-
-
-def _slowest(*times: float) -> float:
-    """A soft maximum: limits that are nearly equal hold each other up."""
-    return float(sum(time**4 for time in times) ** 0.25)
+_LAUNCH, _MULTICAST_LAUNCH = 6500, 900
+_MEMORY_RATE, _L2_RATE = 2300, 120  # of the whole device, and into one multiprocessor
+_FRAGMENT, _GROUP = 23.5, 9  # for a warp to decode 16 of K, and the scales of a group
+_STEP, _LOAD_LATENCY = 80, 1300
+_STAGED_RATE, _DIRECT_RATE = 80, 16
+_SPLIT_LATENCY, _SPLIT_RATE = 170, 4.5
+_EXCHANGE_LATENCY, _EXCHANGE_RATE = 3300, 20
 
 
 def estimated_cycles(plan: PackedPlan) -> float:
@@ -36,7 +33,7 @@ def estimated_cycles(plan: PackedPlan) -> float:
     reading = plan.workload.bytes_moved / _MEMORY_RATE * (1.15 if plan.stream_k else 1)
     area = plan.tile_m * plan.tile_n
     storing = area / (_STAGED_RATE if plan.staging else _DIRECT_RATE) / plan.split_k
-    cycles = _LAUNCH + _slowest(summing, reading) + storing * (1 if plan.pingpong else tiles)
+    cycles = _LAUNCH + slowest(summing, reading) + storing * (1 if plan.pingpong else tiles)
     sums = plan.pairs * area * neighbours
     if plan.split_k > 1:
         cycles += _SPLIT_LATENCY * plan.split_k + sums / _SPLIT_RATE
@@ -47,13 +44,13 @@ def estimated_cycles(plan: PackedPlan) -> float:
 
 def _fragment_cycles(plan: PackedPlan, neighbours: int) -> float:
     """For 16 of K in one block. A `wgmma` takes half a cycle a column."""
-    instructions = plan.wgmma_blocks * plan.layout.per_tile
-    alone = (plan.wgmma_blocks * (plan.tile_n / 6 + _FRAGMENT / 2) + _STEP / plan.slabs) / neighbours
-    shared = plan.tile_n * plan.tile_k * 2 * (plan.cluster_rows > 1) / 3
-    fetching = (plan.stage_bytes - shared) * MMA_K / plan.tile_k / _L2_RATE
+    instructions, group = plan.wgmma_blocks * plan.layout.per_tile, plan.form.group
+    # A warp decodes little while its own `wgmma` reads its registers.
+    reading = plan.tile_n * 0.23
+    decoding = instructions * (_FRAGMENT + reading + (_GROUP * MMA_K / group if group else 0))
+    alone = (plan.wgmma_blocks * (reading + 3) + _STEP / plan.slabs) / neighbours
+    fetching = plan.stage_bytes * MMA_K / plan.tile_k / _L2_RATE
     waiting = _LOAD_LATENCY * MMA_K / ((plan.stages - 1) * plan.tile_k * neighbours)
     # At the chip's power limit, data moved costs time even when it is hidden.
-    return (
-        _slowest(instructions * plan.tile_n / 2, instructions * _FRAGMENT, alone, fetching, waiting)
-        + 0.06 * fetching
-    )
+    power = 0.05 * fetching * (1 + 1 / plan.cluster_rows) / 2
+    return slowest(instructions * plan.tile_n / 2, decoding, alone, fetching, waiting) + power

@@ -44,7 +44,7 @@ def _dense(workload: Matmul) -> Matmul:
     form = _packing(workload).format
     given = {item.name: getattr(workload, item.name) for item in fields(workload)}
     # The kernel before the dense one writes its weights, so they are not constant.
-    changed = {"weights": None, "constant": False, "ldb": round_up(workload.k, form.step)}
+    changed: dict[str, Any] = {"weights": None, "constant": False, "ldb": round_up(workload.k, form.step)}
     return (_RowScaled if form.row_scales else Matmul)(**given | changed)
 
 
