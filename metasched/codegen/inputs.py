@@ -31,6 +31,9 @@ _COPY_THREADS = 256
 _BLOCK_COLUMNS, _LANES_ACROSS = 4, 8
 _LINE_BYTES = 128  # rows that start on a cache line are fetched in the fewest requests
 
+# Whether rows must run along K, must not, or may do either: for both inputs, or for each.
+Directions = bool | None | tuple[bool | None, bool | None]
+
 
 @dataclass(frozen=True)
 class Input:
@@ -74,7 +77,7 @@ class Inputs:
         cls,
         a: Input,
         b: Input,
-        k_major: bool | None = None,
+        k_major: Directions = None,
         whole_vectors: bool = False,
         norm: tuple[Operand, float] | None = None,
     ) -> "Inputs":
@@ -88,9 +91,11 @@ class Inputs:
             result = _in_workspace(a.stored, a.stored.rows, a.stored.columns)
             prologue = RmsNorm(a.stored, norm[0], result, norm[1], a.run_time_rows)
             a, used = replace(a, stored=result), round_up(result.stride * a.size, 256)
-        for source in (a, b):
+        for source, wanted in zip(
+            (a, b), k_major if isinstance(k_major, tuple) else (k_major,) * 2, strict=True
+        ):
             stored = source.stored
-            turn = k_major not in (None, source.k_major)
+            turn = wanted not in (None, source.k_major)
             cut_short = whole_vectors and stored.columns * source.size % VECTOR_BYTES
             if turn or cut_short or not stored.rows_aligned(VECTOR_BYTES):
                 rows, columns = (stored.columns, stored.rows) if turn else (stored.rows, stored.columns)

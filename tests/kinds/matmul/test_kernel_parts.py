@@ -105,6 +105,16 @@ CASES = {
     "fp8": ("mma", half(200, 136, 3000, dtype="fp8", epilogue="bias"), {"overlap": 1, "staging": 1}),
     "fp8 copied first": ("mma", half(33, 67, 45, dtype="fp8", layout="tn"), {}),
     "both transposed": ("fma", Matmul(131, 70, 203, layout="nt", min_m=1), {}),
+    "the smaller copied": (
+        "fma",
+        Matmul(21, 300, 203, layout="nt", min_m=1),
+        {"transpose": 2, "transpose_on_load": 0, "block_copy": 1, "warp_rows": 16},
+    ),
+    "the smaller transposed": (
+        "fma",
+        Matmul(300, 21, 203, layout="nt"),
+        {"transpose_on_load": 2, "warp_columns": 16, "lanes_down": 8},
+    ),
     "one transposed": ("fma", Matmul(200, 130, 64, batch=3), {"warp_rows": 64, "lanes_down": 8}),
     "copied in blocks": (
         "fma",

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from metasched.codegen.activation_rounding import RoundedInputs, Rounding
-from metasched.codegen.inputs import Input, Inputs
+from metasched.codegen.inputs import Directions, Input, Inputs
 from metasched.codegen.output import Epilogue
 from metasched.codegen.values import VECTOR_BYTES
 from metasched.integers import ceil_div
@@ -15,7 +15,7 @@ from metasched.workload import Matmul
 
 
 @functools.lru_cache(maxsize=64)
-def inputs_of(workload: Matmul, k_major: bool | None = None, whole_vectors: bool = False) -> Inputs:
+def inputs_of(workload: Matmul, k_major: Directions = None, whole_vectors: bool = False) -> Inputs:
     """`k_major` says which way rows must run, if the kernel cannot take both."""
 
     def source(name: str) -> Input:

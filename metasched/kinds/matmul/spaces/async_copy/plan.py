@@ -16,6 +16,13 @@ from metasched.workload import Matmul
 
 _REGISTERS_AN_SM = 65536
 _WORKING_REGISTERS = 24  # addresses and counters
+BOTH_INPUTS, SMALLER_INPUT = 1, 2  # values of `transpose` and `transpose_on_load`
+
+
+def turned_inputs(workload: Matmul, which: int) -> tuple[bool, bool]:
+    """Whether A and B are meant."""
+    smaller = workload.m <= workload.n
+    return (smaller, not smaller) if which == SMALLER_INPUT else (bool(which), bool(which))
 
 
 @dataclass(frozen=True)
@@ -65,13 +72,14 @@ class Plan:
 
     @cached_property
     def stage(self) -> Stage:
-        def buffer(source: Input, extent: int) -> SharedTile:
-            if self.transpose_on_load and source.k_major:
+        def buffer(source: Input, extent: int, turn: bool) -> SharedTile:
+            if turn and source.k_major:
                 return TransposedTile(source, extent, self.tile_k)
             # Lanes that read along a row meet no bank twice, and then need no swizzle.
             return SharedTile(source, extent, self.tile_k, swizzled=self.tensor_cores or source.k_major)
 
-        return Stage({"a": buffer(self.inputs.a, self.tile_m), "b": buffer(self.inputs.b, self.tile_n)})
+        a, b = turned_inputs(self.workload, self.transpose_on_load)
+        return Stage({"a": buffer(self.inputs.a, self.tile_m, a), "b": buffer(self.inputs.b, self.tile_n, b)})
 
     @cached_property
     def order(self) -> TileOrder:

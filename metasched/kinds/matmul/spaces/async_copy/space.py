@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import ClassVar
 
 from metasched.codegen.emit import WARP
+from metasched.codegen.inputs import Directions
 from metasched.codegen.stores import staging_row_bytes
 from metasched.codegen.tile_scheduler import group_choices
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.async_copy.kernel import async_copy_program
-from metasched.kinds.matmul.spaces.async_copy.plan import Plan
+from metasched.kinds.matmul.spaces.async_copy.plan import BOTH_INPUTS, SMALLER_INPUT, Plan, turned_inputs
 from metasched.kinds.matmul.spaces.gpu import inputs_of, pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, breaks_invariance, order_is_fixed
 from metasched.records import Decisions
@@ -22,9 +23,10 @@ from metasched.target import Target
 from metasched.workload import Matmul
 
 _GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_per_sm", "global_split")
-_SPLITS = (2, 3, 4, 6, 8, 12)
+_SPLITS = (2, 3, 4, 5, 6, 8, 12)
 _START_CYCLES, _LOAD_RATE = 1500, 40  # of a block; bytes a cycle into one multiprocessor
 _WASTE = 1.08  # a smaller loss to the last wave would not pay for adding up parts
+_REUSE = 256
 _LONGEST_LOOP = 2048  # multiply-adds; more take seconds to compile
 
 
@@ -55,11 +57,12 @@ class _AsyncCopySpace(Space):
     def _own_choices(self, plan: Plan) -> dict[str, dict[int, float]]: ...
 
     def _plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
-        k_major = None
+        k_major: Directions = None
         if self.tensor_cores and workload.in_type.size in (1, 4):
             k_major = True  # `ldmatrix` transposes 16-bit elements only
-        if decisions.get("transpose"):
-            k_major = False
+        if which := decisions.get("transpose"):
+            a, b = turned_inputs(workload, which)
+            k_major = (False if a else None, False if b else None)
         return Plan(workload, target, inputs_of(workload, k_major), self.tensor_cores, **decisions)
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
@@ -82,11 +85,7 @@ class _AsyncCopySpace(Space):
                 **self._own_choices(plan),
             }
             fixed = {name: getattr(plan, name) for name in _GEOMETRY}
-            copying = (
-                replace(plan, inputs=inputs_of(workload, False))
-                if 1 in choices.get("transpose", ())
-                else plan
-            )
+            copying = self._plan(workload, target, fixed | {"transpose": max(choices.get("transpose", [0]))})
             fixed["block_copy"] = int(copying.inputs.can_copy_in_blocks)
             sketches.append(Sketch(fixed, choices, weight))
         return sketches
@@ -115,13 +114,16 @@ class _AsyncCopySpace(Space):
         step = max(multiplying, reading, loading) + 0.3 * (reading + loading)
         if not self.tensor_cores:
             step += 0.7 * reading  # reads and multiply-adds compete for issue slots
+            step *= 1.15 if all(each.k_major for each in plan.stage.buffers.values()) else 1
         tiles = ceil_div(plan.blocks, plan.target.cores)
         resident = min(tiles, plan.blocks_per_sm)
         # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
         idle = max(1, 4 / (warps * resident)) * (1.1 if warps * resident < 8 else 1)
         summing = ceil_div(plan.steps, plan.global_split) * step * idle
         adding_up = plan.global_split * (600 + rows * columns / 16) if plan.exchange else 0
-        return tiles * (summing + (_START_CYCLES + rows * columns / 8) / resident) + adding_up
+        copied = 2 * sum(source.stored.data_bytes for source, _ in plan.inputs.copies)
+        copying = copied and 2 * _START_CYCLES + copied / _LOAD_RATE / plan.target.cores
+        return copying + tiles * (summing + (_START_CYCLES + rows * columns / 8) / resident) + adding_up
 
     def _estimate(self, plan: Plan) -> float:
         """The logarithm of the time over the least that this space could take, plus what its share says."""
@@ -211,15 +213,21 @@ class AsyncFma(_AsyncCopySpace):
         ]
         lanes = favour_fastest(((down, loads(down)) for down in downs), keep=2, sharpness=6)
         workload = plan.workload
-        along_k = any(map(workload.k_contiguous, "ab"))
-        # The copy is repaid only where every element is used many times.
-        worth_copying = min(workload.m, workload.n) >= 256 and along_k
+        along_k = sum(map(workload.k_contiguous, "ab"))
+        copies, on_load = {0: 1.0}, evenly(range(1 + bool(along_k)))
+        # A copy is repaid only where every element is used many times.
+        if along_k and min(workload.m, workload.n) >= _REUSE:
+            copies = {0: 0.3, BOTH_INPUTS: 1.0}
+        if along_k == 2:  # turning one of the two ends most of the register bank conflicts
+            on_load[SMALLER_INPUT] = 1.0
+            if max(workload.m, workload.n) >= _REUSE:
+                copies[SMALLER_INPUT] = 1.0
         unrolls = {4: 0.2, 8: 0.5, 16: 1.0, 32: 1.0}
         return {
             "lanes_down": dict(lanes),
             "unroll": {k: weight for k, weight in unrolls.items() if k * plan.sum_registers <= _LONGEST_LOOP},
             "by_column": {0: 1.0, 1: 0.3},
             "serpentine": {0: 0.3, 1: 1.0},
-            "transpose": {0: 0.3, 1: 1.0} if worth_copying else {0: 1.0},
-            "transpose_on_load": evenly(range(1 + along_k)),
+            "transpose": copies,
+            "transpose_on_load": on_load,
         }

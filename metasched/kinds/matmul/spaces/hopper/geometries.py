@@ -27,6 +27,7 @@ _MULTICASTS = ((1, 1), (2, 1), (4, 1), (1, 2), (1, 4))
 _SPLITS = list(range(1, 9))  # a cluster of more than 8 blocks is not portable
 _MAX_STAGES = 16
 _DEEPEST_STAGE_BYTES = {2: 64 << 10, 4: 48 << 10}  # by slabs
+_ONE_WAVE = 2**21  # elements of C, in tiles of 128 x 128
 _HOPELESS = 1.3  # times the best first guess
 
 
@@ -132,7 +133,11 @@ def _worth_swapping(workload: Matmul) -> bool:
     if workload.m < min(workload.n, 257):
         return True
     staged = transposed_staging_columns(workload.operands["c"], 64)
-    return bool(staged) and not workload.min_m and round_up(workload.m, 128) > 1.02 * workload.m
+    # A B that is stored along N is loaded 64 columns at a time, which limits the tiles that fill one wave.
+    few_tiles = workload.batch * workload.m * workload.n <= _ONE_WAVE and not workload.k_contiguous("b")
+    return (
+        bool(staged) and not workload.min_m and (few_tiles or round_up(workload.m, 128) > 1.02 * workload.m)
+    )
 
 
 def _cut_along_k(plan: Plan) -> Iterator[Plan]:
