@@ -1,57 +1,61 @@
-"""Quantised layers under the compile backend: those that read one input share a launch."""
+"""Quantised layers under the compile backend: their fusions, and inputs that are rounded to fp8."""
 
 import copy
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from quantized import by_nearest_code
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from untimed import counted_launches, tuned_without_a_race
 
 import metasched
 from metasched import InputError, Matmul
-from metasched.torch import optimize
+from metasched.torch import optimize, report
 
 
 class Layers(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.q, self.k, self.v = (torch.nn.Linear(64, n) for n in (32, 16, 24))
-        self.gate, self.up = (torch.nn.Linear(64, 40, bias=False) for _ in range(2))
+        self.gate, self.up = (torch.nn.Linear(64, 96, bias=False) for _ in range(2))
+        self.down, self.norm = torch.nn.Linear(96, 64), LlamaRMSNorm(64)
+        torch.nn.init.uniform_(self.norm.weight, 0.5, 2)
 
     def forward(self, x):
-        return (
-            self.q(x).sin(),
-            self.k(x).cos(),
-            self.v(x).tanh(),
-            torch.nn.functional.silu(self.gate(x)) * self.up(x),
-        )
+        y = self.norm(x)
+        y = x + self.down(torch.nn.functional.silu(self.gate(y)) * self.up(y))
+        return self.q(y).sin(), self.k(y).cos(), self.v(y).tanh()
 
 
 @torch.no_grad()
-def test_layers_of_one_input_share_a_launch_and_give_the_same(target, db):
+def test_layers_are_fused_and_give_the_same_where_no_kernel_has_the_fusion(target, db):
     torch.manual_seed(0)
-    model, x = Layers().to(target.kind, torch.float16), torch.randn(1, 3, 64).to(target.kind, torch.float16)
+    model, x = Layers().to(target.kind, torch.float16), torch.randn(1, 4, 64).to(target.kind, torch.float16)
     plain = copy.deepcopy(model)
-    optimize(model, weights="int4:g32", db=db)
-    for name, layer in model.named_children():
-        plain.get_submodule(name).weight.copy_(layer.weight.dequantize())
-    joined = Matmul(3, 72, 64, dtype="f16", layout="nt", weights="int4:g32", epilogue="bias")
-    for workload in (joined, replace(joined, n=40, epilogue=(), gate="silu")):
+    for layer in report(optimize(model, weights="int4:g32", db=db)).layers:
+        plain.get_submodule(layer.name).weight.copy_(model.get_submodule(layer.name).weight.dequantize())
+    packed = partial(Matmul, dtype="f16", layout="nt", weights="int4:g32")
+    fused = [
+        packed(4, 96, 64, gate="silu", norm=1e-6),
+        packed(4, 64, 96, epilogue="bias+add"),
+        packed(4, 72, 64, epilogue="bias"),
+    ]
+    alone = [packed(3, 96, 64), packed(3, 64, 96, epilogue="bias")]
+    for workload in fused + alone + [packed(3, n, 64, epilogue="bias") for n in (32, 16, 24)]:
         tuned_without_a_race(workload, target, db)
     metasched.refresh()
 
     compiled = torch.compile(model, backend="metasched", options={"db": db}, fullgraph=True)
+    torch._dynamo.mark_dynamic(x, 1)
     with counted_launches(target.kind == "cuda") as names:
-        torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.005)
-    assert len(names) == 2 and "3x72x64" in names[0] and "silu_gate" in names[1]
+        torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.01)
+    assert all(name.startswith(each.name) for name, each in zip(names, fused, strict=True))
 
-    # The graph stays, and finds that the weights no longer lie in a row.
-    for n in (32, 16, 24):
-        tuned_without_a_race(replace(joined, n=n), target, db)
-    metasched.refresh()
-    model.k.packed_v1 = model.k.packed_v1.clone()
-    torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.005)
+    # The graph stays, and meets another M and weights that no longer lie in a row.
+    model.k.packed_v1, x = model.k.packed_v1.clone(), x[0, :3].clone()[None]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.01)
 
 
 @torch.no_grad()

@@ -118,6 +118,18 @@ class Call:
     def dynamic(self) -> bool:
         return any(is_symbolic(size) for each in (self.a, *self.weights) for size in value(each).shape)
 
+    @property
+    def fusion(self) -> tuple[Any, ...]:
+        """The operator's last arguments."""
+        norm = (self.norm.weight, self.norm.epsilon) if self.norm else (None, 0.0)
+        return self.gate, self.up, *norm, self.constant
+
+    def operator(self, a: Node, db: str | None, search: str | None) -> tuple[Any, ...]:
+        """What computes it from `a`, and then the arguments."""
+        tunes = search if self.dynamic else None  # later calls may bring another range of M
+        arguments = a, list(self.weights), self.linear, self.epilogue, list(self.operands), db, tunes
+        return fused, *arguments, *(self.fusion if any(self.fusion) else ())
+
     def workload(self) -> Matmul | None:
         """At the sizes of the call that is being compiled. Only M can vary within a kernel."""
         a, *weights = examples = [example_of(each) for each in (self.a, *self.weights)]
@@ -168,18 +180,14 @@ def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | Non
     for call in calls:
         # An epilogue's operands exist by its last step, and several products' input by the first of them.
         with graph.inserting_before(min(call.results, key=order.__getitem__)):
-            tunes = search if call.dynamic else None  # later calls may bring another range of M
-            a, norm, epsilon = call.a, None, 0.0
+            a = call.a
             if call.norm:
                 a = insert(graph, aten.reshape.default, call.norm.x, [-1, example_of(a).shape[1]])
-                norm, epsilon = call.norm.weight, call.norm.epsilon
-            arguments = a, list(call.weights), call.linear, call.epilogue, list(call.operands), db, tunes
-            fusion = call.gate, call.up, norm, epsilon, call.constant
-            result = insert(graph, fused, *arguments, *fusion if any(fusion) else ())
+            result = insert(graph, *call.operator(a, db, search))
             if call.linear:
                 start = 0
-                for weight, old in zip(call.weights, call.results, strict=True):
-                    end = start + len(example_of(weight))
+                for old in call.results:
+                    end = start + example_of(old).shape[1]
                     replacements[old], start = insert(graph, aten.slice.Tensor, result, 1, start, end), end
                 continue
             if call.addend:

@@ -24,7 +24,7 @@ from metasched.torch.fused_op import fused
 from metasched.torch.inductor.calls import Successors, rewrite
 from metasched.torch.inductor.choosing import Settings, chosen_calls
 from metasched.torch.inductor.experts import replace_experts, replace_grouped_products
-from metasched.torch.inductor.packed import join_packed_layers
+from metasched.torch.inductor.packed import fuse_packed_layers
 from metasched.torch.optimizing import DB_TAG
 from metasched.torch.searching import check_options, lasting_location
 
@@ -47,7 +47,7 @@ class ReplaceProducts(CustomGraphPass):  # type: ignore[misc]
             each(graph)
         # Inductor traces with fake tensors, and our races need real ones.
         with _disable_current_modes(), torch.no_grad():
-            join_packed_layers(graph, self.settings, self.successors.in_graph(graph))
+            fuse_packed_layers(graph, self.settings, self.successors.in_graph(graph))
             replace_grouped_products(graph, self.settings)
             calls = chosen_calls(graph, self.settings, self.successors)
         search = json.dumps(dict(self.settings.search)) if self.settings.autotune else None

@@ -145,9 +145,9 @@ def _feeds_a_kernel_of_inductor(node: Node) -> bool:
     )
 
 
-def _reshaped(node: Node) -> list[Node]:
+def reshaped(node: Node) -> list[Node]:
     """The node, and those of which it is a reshape."""
-    return [node, *(_reshaped(node.args[0]) if node.target in RESHAPES else ())]
+    return [node, *(reshaped(node.args[0]) if node.target in RESHAPES else ())]
 
 
 def gates(products: Sequence[Call], successors: Mapping[Node, Node]) -> Iterator[Call]:
@@ -156,12 +156,12 @@ def gates(products: Sequence[Call], successors: Mapping[Node, Node]) -> Iterator
 
     def factors(product: Call) -> tuple[Any, ...]:
         a, b = value(product.a), value(product.weights[0])
-        return _reshaped(product.a)[-1], sizes(a.shape), sizes(b.shape), sizes(b.stride())
+        return reshaped(product.a)[-1], sizes(a.shape), sizes(b.shape), sizes(b.stride())
 
     for chain in epilogues(list(bare.values()), successors):
         if chain.steps[1:2] != ("mul",) or chain.steps[0] not in GATES:
             continue
-        path = _reshaped(chain.operands[0])
+        path = reshaped(chain.operands[0])
         if (
             (up := bare.get(path[-1]))
             and factors(up) == factors(chain)
@@ -182,7 +182,7 @@ def shared_inputs(products: Sequence[Call], successors: Mapping[Node, Node]) -> 
     """Products of one input with weights that lie in a row, such as Q, K and V, as one wider product."""
     groups: dict[tuple[Any, ...], dict[Node, Call]] = defaultdict(dict)
     for product in products:
-        (b,), source = product.weights, _reshaped(product.a)[-1]  # each layer flattens the input for itself
+        (b,), source = product.weights, reshaped(product.a)[-1]  # each layer flattens the input for itself
         if b.target is not aten.permute.default or list(b.args[1]) != [1, 0] or product.addend:
             continue
         # The results become slices of one tensor, which a caller or `as_strided` would notice.

@@ -1,4 +1,4 @@
-"""`torch.ops.metasched.packed_group`: quantised layers that read one input, in one launch.
+"""`torch.ops.metasched.packed_fused`: quantised layers and their fusions, as compiled graphs call them.
 
 Packed weights can be joined along N, so those that lie in a row are one wider weight.
 """
@@ -7,21 +7,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from metasched.runtime.torch_state import hidden_from_dynamo
-from metasched.torch.fused_op import ACTIVATIONS
+from metasched.torch.fused_op import ACTIVATIONS, apply_step
 from metasched.torch.launching import in_a_row, tensor_at
 from metasched.torch.quantized.layer import QuantizedLinear
-from metasched.torch.quantized.operator import multiply_packed
+from metasched.torch.quantized.operator import Fused, multiply_packed, run_layer
 from metasched.torch.survey import lay_in_a_row
+from metasched.workload.epilogue import parse_steps
 from metasched.workload.formats import TILE_ROWS
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define(
-    "packed_group(Tensor x, Tensor[] data, Tensor[] biases, str format, int[] widths, str? gate, str? db)"
-    " -> Tensor"
+    "packed_fused(Tensor x, Tensor[] data, int[] widths, str format, str? db, str epilogue,"
+    " Tensor[] operands, str? gate, Tensor? up, Tensor? norm, float epsilon, bool constant) -> Tensor"
 )
-packed_group = torch.ops.metasched.packed_group.default
+packed_fused = torch.ops.metasched.packed_fused.default
 
 
 def lay_out_siblings(model: Any) -> None:
@@ -51,33 +53,48 @@ def _as_one(tensors: Sequence[Any]) -> Any:
 def _on_device(
     x: Any,
     data: list[Any],
-    biases: list[Any],
-    format: str,
     widths: list[int],
-    gate: str | None,
+    format: str,
     db: str | None,
+    epilogue: str,
+    operands: list[Any],
+    gate: str | None,
+    up: Any,
+    norm: Any,
+    epsilon: float,
+    constant: bool,
 ) -> Any:
-    """The layers' results side by side. With `gate`, the activation of the first times the second."""
-    gated = (
-        multiply_packed(x, data[0], None, format, widths[0], db, (gate, data[1]))
-        if gate and not biases
-        else None
+    """Several weights give their results side by side, and their operands are a bias for each."""
+    if len(data) > 1:
+        joined = [_as_one(each) for each in (data, operands) if each]
+        padded = any(len(each) * TILE_ROWS != n for each, n in zip(data, widths[:-1], strict=False))
+        if not padded and all(each is not None for each in joined):
+            data, operands, widths = joined[:1], joined[1:], [sum(widths)]
+    if len(data) == 1 and len(x):
+        tensors = [*data, *(each for each in (up, norm) if each is not None), *operands]
+        for promised in dict.fromkeys((constant, False)):
+            fused = Fused(epilogue, gate, epsilon or None, promised)
+            if (c := multiply_packed(x, tensors, format, widths[0], db, fused)) is not None:
+                return c
+    # No tuned kernel has the fusion, as at another M than the graph was compiled for.
+    x = x if norm is None else functional.rms_norm(x, x.shape[-1:], norm, epsilon)
+    has_bias = epilogue.partition("+")[0] == "bias" and not gate
+    biases, rest = (
+        (operands[: len(data)], operands[len(data) :]) if has_bias else ([None] * len(data), operands)
     )
-    if gated is not None:
-        return gated
-    whole, bias = _as_one(data), _as_one(biases) if biases else None
-    no_padding = all(len(each) * TILE_ROWS == n for each, n in zip(data, widths[:-1], strict=False))
-    if whole is not None and no_padding and (bias is None) == (not biases):
-        joined = multiply_packed(x, whole, bias, format, sum(widths), db)
-    else:
-        layers = zip(data, biases or [None] * len(data), widths, strict=True)
-        joined = torch.cat([multiply_packed(x, each, own, format, n, db) for each, own, n in layers], -1)
-    return ACTIVATIONS[gate](joined[..., : widths[0]]) * joined[..., widths[0] :] if gate else joined
+    layers = zip(data, biases, widths, strict=True)
+    c, others = (
+        torch.cat([run_layer(x, each, bias, format, n, db) for each, bias, n in layers], -1),
+        iter(rest),
+    )
+    if gate:
+        c = ACTIVATIONS[gate](c) * run_layer(x, up, None, format, widths[0], db)
+    for step in parse_steps(epilogue)[has_bias:]:
+        c = apply_step(step, c, next(others) if step.operand else None)
+    return c
 
 
-def _fake(x: Any, data: Any, biases: Any, format: str, widths: list[int], gate: str | None, db: Any) -> Any:
-    return x.new_empty(*x.shape[:-1], widths[0] if gate else sum(widths))
-
-
-_library.impl("packed_group", hidden_from_dynamo(_on_device), "CompositeExplicitAutograd")
-torch.library.register_fake(packed_group, _fake, lib=_library)
+_library.impl("packed_fused", hidden_from_dynamo(_on_device), "CompositeExplicitAutograd")
+torch.library.register_fake(
+    packed_fused, lambda x, data, widths, *_: x.new_empty(x.shape[0], sum(widths)), lib=_library
+)

@@ -48,7 +48,14 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             x = x.index_select(-1, self.order)
         if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return packed_linear(x, self.packed_v1, self.bias, self.scheme, self.out_features, self.db)
+        arguments = self.packed_v1, self.bias, self.scheme, self.out_features, self.db
+        if (
+            torch.compiler.is_compiling()
+        ):  # a graph then has the form of a dense layer's, which the fusions know
+            return packed_linear(x.reshape(-1, x.shape[-1]), *arguments).view(
+                *x.shape[:-1], self.out_features
+            )
+        return packed_linear(x, *arguments)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -4,16 +4,16 @@ It chooses at each call, so a compiled graph serves every M. Its `format` is tha
 by `+row` or `+block` where the activations are rounded to fp8.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
-from metasched.dispatch.selection import choose, remember
+from metasched.dispatch.selection import choose, quiet, remember
 from metasched.dispatch.shortcut import Launch, launcher
 from metasched.errors import InputError, NotTunedError
 from metasched.hardware import resolve_target
@@ -25,8 +25,11 @@ from metasched.runtime.torch_state import hidden_from_dynamo
 from metasched.workload import Matmul
 
 # The ranges of M that have a default kernel. Longer inputs go in slices, since a check's cost grows with M.
-_DEFAULT_ROWS = ((1, 8), (9, 32), (33, 256))
-_SLICE = _DEFAULT_ROWS[-1][1]
+# On a GPU the ranges are short, because a tile's width fixes the time for all of one.
+_DEFAULT_ROWS = {
+    "cpu": ((1, 8), (9, 32), (33, 256)),
+    "cuda": ((1, 8), (9, 16), (17, 32), (33, 64), (65, 128), (129, 256), (257, 1024)),
+}
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define("packed_linear(Tensor x, Tensor data, Tensor? bias, str format, int n, str? db) -> Tensor")
@@ -43,14 +46,23 @@ def layer_workload(rows: int, n: int, k: int, dtype: Any, format: str, bias: boo
     return Matmul(rows, n, k, 1, narrow, dtype, "nt", "bias" * bias, weights=weights, scaling=scaling)
 
 
-Gate = tuple[str, Any]  # an activation, and the packed data of `up`
+class Fused(NamedTuple):
+    """A call's values for these fields of its workload."""
+
+    epilogue: str = ""
+    gate: str | None = None
+    norm: float | None = None
+    constant: bool = False
+
+
+PLAIN, WITH_BIAS = Fused(), Fused("bias")
 
 
 @dataclass(frozen=True, slots=True)
 class _Route:
     workload: Matmul
-    tally: Tally
-    kernel: Kernel | None = None  # None for an untuned gate, and for an untuned input that goes in slices
+    tally: Tally | None = None  # None for an untuned fusion
+    kernel: Kernel | None = None  # None for an untuned input that goes in slices
     launch: Launch | None = None
 
 
@@ -58,69 +70,80 @@ _routes: dict[tuple[Any, ...], _Route] = {}
 change_listeners.append(_routes.clear)
 
 
-def _default_kernel(workload: Matmul, device: str) -> Kernel:
-    least, most = next(rows for rows in _DEFAULT_ROWS if workload.m <= rows[1])
+def _default_kernel(workload: Matmul, device: Any) -> Kernel | None:
+    least, most = next((rows for rows in _DEFAULT_ROWS[device.type] if workload.m <= rows[1]), (0, 0))
+    if not most:
+        return None
     try:
         from metasched.sources.defaults import default_kernel
     except ModuleNotFoundError as error:
         raise NotTunedError(f"{workload} is not tuned, and building a kernel needs {error.name}") from error
-    return default_kernel(replace(workload, min_m=least, m=most), resolve_target(device))
+    return default_kernel(replace(workload, min_m=least, m=most), resolve_target(str(device)))
 
 
-def _find_route(
-    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None
-) -> _Route:
+def _find_route(x: Any, tensors: Sequence[Any], format: str, n: int, db: str | None, fused: Fused) -> _Route:
     """A kernel trusts its addresses, so everything about the operands is checked here."""
-    workload, device = layer_workload(len(x), n, x.shape[1], x.dtype, format, bias is not None), str(x.device)
-    weights = [data, *(gate or ())[1:]]
-    workload = replace(workload, gate=gate and gate[0])
-    for each in weights:
-        PackedWeight(str(workload.weights), (n, workload.k), each)
-    if bias is not None and bias.shape != (n,):
-        raise InputError(f"the bias has shape {list(bias.shape)}, and the layer has {n} outputs")
-    if elsewhere := [
-        each.device for each in (*weights, bias) if each is not None and each.device != x.device
-    ]:
-        raise InputError(f"the input is on {x.device}, and the layer on {elsewhere[0]}")
-    capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    with loading_during_capture() if capturing else nullcontext():
+    workload = replace(layer_workload(len(x), n, x.shape[1], x.dtype, format, False), **fused._asdict())
+    device, operands = (
+        str(x.device),
+        [each for name, each in workload.operands.items() if name not in ("a", "c")],
+    )
+    for operand, tensor in zip(operands, tensors, strict=True):
+        if operand.packed:
+            PackedWeight(str(workload.weights), (n, workload.k), tensor)
+        elif (
+            tensor.shape[-1:] != operand.shape[-1:]
+            or tensor.numel() != operand.span
+            or not tensor.is_floating_point()
+        ):
+            raise InputError(
+                f"the {operand.name} is {tensor.dtype} {list(tensor.shape)}, "
+                f"not floats of shape {list(operand.shape)}"
+            )
+        if tensor.device != x.device:
+            raise InputError(f"the input is on {x.device}, and the layer on {tensor.device}")
+    capturing, is_layer = x.is_cuda and torch.cuda.is_current_stream_capturing(), fused in (PLAIN, WITH_BIAS)
+    with loading_during_capture() if capturing else nullcontext(), nullcontext() if is_layer else quiet():
         choice = choose(workload, device, db, False)
-        has_default = workload.m <= _SLICE and not gate
-        kernel = choice.kernel or (_default_kernel(workload, device) if has_default else None)
+        if not (is_layer or choice.kernel):
+            return _Route(workload)
+        kernel = choice.kernel or _default_kernel(workload, x.device)
     launch = kernel and launcher(kernel, workload, (workload.m, n), x.dtype, x.device)
     return _Route(workload, tally_for(workload, device, choice), kernel, launch)
 
 
-def _multiply(
-    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None, counted: bool = True
+def multiply_packed(
+    x: Any, tensors: Sequence[Any], format: str, n: int, db: str | None, fused: Fused, counted: bool = True
 ) -> Any:
-    key: tuple[Any, ...] = x.shape, x.dtype, x.device, data.shape, data.dtype, data.device, format, n, db
-    key += () if bias is None else (bias.shape, bias.device)
-    key += () if gate is None else (gate[0], gate[1].shape, gate[1].dtype, gate[1].device)
-    route = _routes.get(key) or remember(_routes, key, _find_route(x, data, bias, format, n, db, gate))
+    """`x` is a matrix, and `tensors` the workload's other inputs. None if no tuned kernel has the fusion."""
+    key: tuple[Any, ...] = x.shape, x.dtype, x.device, format, n, db, fused
+    for each in tensors:
+        key += each.shape, each.dtype, each.device
+    route = _routes.get(key) or remember(_routes, key, _find_route(x, tensors, format, n, db, fused))
+    if route.tally is None:
+        return None
     if counted:
         route.tally.calls += 1
         if recordings:
             note_call(route.workload)
     if route.kernel is None or route.launch is None:
-        slices = () if gate else x.split(_SLICE)
-        parts = [_multiply(rows, data, bias, format, n, db, None, False) for rows in slices]
-        return torch.cat(parts) if parts else None
-    a, b = (x.bfloat16() if x.dtype is torch.float32 else x).contiguous(), data.contiguous()
-    rest = {} if gate is None else {"up": gate[1].contiguous()}
-    rest |= {} if bias is None else {"bias": bias.to(x.dtype).contiguous()}
-    c = route.launch(a.data_ptr(), b.data_ptr(), *(each.data_ptr() for each in rest.values()))
-    return route.kernel(a, b, **rest) if c is None else c  # the slower call copies what is misaligned
+        slices = x.split(_DEFAULT_ROWS[x.device.type][-1][1])
+        return torch.cat([multiply_packed(rows, tensors, format, n, db, fused, False) for rows in slices])
+    a = (x.bfloat16() if x.dtype is torch.float32 else x).contiguous()
+    rest = [(each.to(x.dtype) if each.is_floating_point() else each).contiguous() for each in tensors]
+    if (c := route.launch(a.data_ptr(), *(each.data_ptr() for each in rest))) is not None:
+        return c
+    # The slower call copies what is misaligned.
+    others = list(route.workload.operands.values())[3:]
+    named = {operand.name: each.view(operand.shape) for operand, each in zip(others, rest[1:], strict=True)}
+    return route.kernel(a, rest[0], **named)
 
 
-def multiply_packed(
-    x: Any, data: Any, bias: Any, format: str, n: int, db: str | None, gate: Gate | None = None
-) -> Any:
-    """With a `gate`, None unless a tuned kernel computes it."""
+def run_layer(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None) -> Any:
     if not x.numel():
         return x.new_empty(*x.shape[:-1], n)
-    c = _multiply(x.reshape(-1, x.shape[-1]), data, bias, format, n, db, gate)
-    return None if c is None else c.view(*x.shape[:-1], n)
+    tensors, fused = ((data,), PLAIN) if bias is None else ((data, bias), WITH_BIAS)
+    return multiply_packed(x.reshape(-1, x.shape[-1]), tensors, format, n, db, fused).view(*x.shape[:-1], n)
 
 
 def _dequantize(data: Any, format: str, n: int, k: int, dtype: Any) -> Any:
@@ -143,7 +166,7 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 
 _OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "packed_linear": (multiply_packed, lambda x, data, bias, format, n, db: x.new_empty(*x.shape[:-1], n)),
+    "packed_linear": (run_layer, lambda x, data, bias, format, n, db: x.new_empty(*x.shape[:-1], n)),
     "dequantize": (_dequantize, lambda data, format, n, k, dtype: data.new_empty(n, k, dtype=dtype)),
 }
 for _name, (_real, _fake) in _OPERATORS.items():
