@@ -13,6 +13,7 @@ from functools import partial
 
 import models
 import torch
+from model_timing import captured, error_of, race
 
 from metasched.hardware import usable_cpus
 from metasched.torch import optimize, report
@@ -27,15 +28,15 @@ def main(options):
         f"{len(report(ours).layers)} layers were rounded by {time.perf_counter() - start:.0f} s", flush=True
     )
 
-    search = {"db": options.db, "autotune": True, "time": options.time}
+    search = {"db": options.db, "autotune": True, "trials": options.trials, "time": options.time}
     compiled = {f"bfloat16, {mode}": (model, {"mode": mode}) for mode in options.against}
     compiled[options.weights] = ours, {"backend": "metasched", "options": search}
     timers, outputs = {}, {}
     for name, (each, settings) in compiled.items():
         step = partial(torch.compile(forward, dynamic=False, **settings), each)
-        timers[name], outputs[name] = models.captured(step)
+        timers[name], outputs[name] = captured(step)
         print(f"{name} was compiled by {time.perf_counter() - start:.0f} s", flush=True)
-    seconds = models.race(timers, 21)
+    seconds = race(timers, 21)
     mine = seconds.pop(options.weights)
     times = ", ".join(f"{name} {each * 1e6:.0f} us" for name, each in seconds.items())
     print(f"{min(seconds.values()) / mine:.3f}x (target 2); {options.weights} {mine * 1e6:.0f} us, {times}")
@@ -47,7 +48,7 @@ def main(options):
         weights = threads.map(lambda name: ours.get_submodule(name).weight.dequantize(torch.bfloat16), names)
         for name, weight in zip(names, weights, strict=True):
             model.get_submodule(name).weight.copy_(weight)
-    error, change = (models.error_of(outputs[options.weights], each) for each in (forward(model), before))
+    error, change = (error_of(outputs[options.weights], each) for each in (forward(model), before))
     print(f"error {error:.0e}; rounding changed the logits by {change:.0e}")
     assert error < 0.05
 
@@ -59,7 +60,8 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--db", default="models.db")
-    parser.add_argument("--time", default="25s", help="for each of the backend's two searches")
+    parser.add_argument("--trials", type=int, default=32, help="for each workload")
+    parser.add_argument("--time", default="60s", help="at most, for each search of the backend")
     parser.add_argument("--against", nargs="+", choices=modes, default=modes)
     parser.add_argument("--miniature", action="store_true", help="tries it on the CPU, in tiny sizes")
     with torch.no_grad():

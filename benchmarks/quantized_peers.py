@@ -101,8 +101,7 @@ class PackedRow:
         layer.load_from_unquantized(self.values.to(self.x.dtype))
         layer.transform()
         # It would choose this kernel by itself, but only after compiling those for every other M.
-        choices = get_heuristics_config(layer.humming_config)
-        chosen = next(each for above, most, each in choices if above < len(self.x) <= most) | {"use_pdl": pdl}
+        chosen = get_heuristics_config(layer.humming_config, shape_m=len(self.x)) | {"use_pdl": pdl}
         layers = [copy.copy(layer) for _ in range(self.copies)]
         for each in layers:
             each._parameters = copy.deepcopy(layer._parameters)
@@ -115,7 +114,8 @@ class ScaledRow:
     def __init__(self, workload, copies):
         self.by_block, self.x = workload.scaling == "block", draw(workload.m, workload.k, dtype=FP8)
         first = draw(workload.n, workload.k, dtype=FP8)
-        self.weights = [first.clone() for _ in range(copies)]
+        # Each contender gets copies of its own. Loads marked evict-first would never push out another's.
+        self.copied = lambda: [first.clone() for _ in range(copies)]
         self.of_x, self.of_w = (
             torch.rand(workload.operands[name].shape, device="cuda") for name in ("scale_a", "scale_b")
         )
@@ -128,8 +128,9 @@ class ScaledRow:
         self.out = self.expected.bfloat16()
 
     def ours(self, kernel):
+        weights = self.copied()
         scales = {"scale_a": self.of_x, "scale_b": self.of_w}
-        return lambda index: kernel(self.x, self.weights[index], out=self.out, **scales)
+        return lambda index: kernel(self.x, weights[index], out=self.out, **scales)
 
     def peers(self):
         yield "PyTorch", self._pytorch
@@ -137,19 +138,18 @@ class ScaledRow:
             yield "DeepGEMM", partial(self._deep_gemm, pdl)
 
     def _pytorch(self):
+        weights = self.copied()
         scales = (self.of_x.T.contiguous().T, self.of_w.T) if self.by_block else (self.of_x, self.of_w[None])
-        return lambda index: torch._scaled_mm(
-            self.x, self.weights[index].T, *scales, out_dtype=torch.bfloat16
-        )
+        return lambda index: torch._scaled_mm(self.x, weights[index].T, *scales, out_dtype=torch.bfloat16)
 
     def _deep_gemm(self, pdl):
         import deep_gemm
 
-        left = self.x, self.of_x.T.contiguous().T
+        left, weights = (self.x, self.of_x.T.contiguous().T), self.copied()
 
         def call(index):
             deep_gemm.set_pdl(pdl)
-            deep_gemm.fp8_gemm_nt(left, (self.weights[index], self.of_w), self.out, compiled_dims="nk")
+            deep_gemm.fp8_gemm_nt(left, (weights[index], self.of_w), self.out, compiled_dims="nk")
             return self.out
 
         return call
