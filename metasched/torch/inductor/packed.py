@@ -117,7 +117,7 @@ def _in_a_row(layers: Sequence[_PackedCall], successors: Mapping[Node, Node]) ->
         while row[-1] in following:
             row.append(following[row[-1]])
         names = ("weights", "operands", "nodes", "results", "widths")
-        joined = {name: sum((getattr(each, name) for each in row), ()) for name in names}
+        joined: dict[str, Any] = {name: sum((getattr(each, name) for each in row), ()) for name in names}
         yield replace(min(row, key=lambda each: each.nodes[0]), unfused=tuple(row), **joined)
 
 
