@@ -1,23 +1,33 @@
 """Whole models on transformers' own classes, before and after `optimize` and the compile backend.
 
-python benchmarks/models.py gpu | cpu | ROW... [--db DB] [--time 2m]
+python benchmarks/models.py gpu | cpu | ROW... [--seconds 300]
 
 GPU rows use random weights in bf16. Those that are compiled run under a CUDA graph, against the faster of
-Inductor's modes. CPU rows download real models, and run them eagerly. Every row checks the outputs.
+Inductor's modes. They are prepared side by side, share one database, and are timed one at a time.
+CPU rows download real models, and run them eagerly, one after another. Every row checks the outputs.
 """
 
 import argparse
 import copy
+import os
 import random
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from functools import partial
 
+import side_by_side
 import torch
 import transformers
 
+from metasched.hardware import usable_cpus
 from metasched.torch import optimize, report
+from metasched.torch.changes import lay_out
+from metasched.torch.examples import Example
+from metasched.torch.layers import find_layers
+from metasched.torch.proposals import from_survey
+from metasched.torch.survey import survey
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -28,9 +38,10 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
 }
 MINIATURE = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-CACHED, NEW_TOKENS = 128, 32
+CACHED, NEW_TOKENS = 128, 16
 GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-READ_RATE = 4.6e12  # bytes a second: the best that a kernel was seen to read on an H200
+# Of --seconds: when Inductor's slowest mode is given up, and the time of each kind of search.
+AUTOTUNING, EVERY_LENGTH, DECODING, OTHER_GRAPHS = 0.65, 0.5, 0.22, 0.15
 TEXT = "A kernel that wins its race alone can still slow a whole model down, so the model is timed too."
 
 
@@ -103,42 +114,98 @@ def token_ids(model, *shape):
     return torch.randint(model.config.vocab_size, shape, device=device())
 
 
+def say(text):
+    print(f"[{time.monotonic() - OPTIONS.start:3.0f} s] {OPTIONS.row}: {text}", flush=True)
+
+
 def optimized(model, example, **options):
-    start = time.perf_counter()
-    optimize(model, example, **{"db": OPTIONS.db, "time": OPTIONS.time} | options)
-    print(f"optimize took {time.perf_counter() - start:.0f} s: {report(model)}")
+    optimize(model, example, db=OPTIONS.db, **options)
+    say(report(model))
     return model
 
 
-def against_inductor(model, forward, then=lambda model, output: output, backward=False):
+def laid_out(model, run):
+    """The part of `optimize` that a compiled model needs: Q, K and V in a row. Every contender gets that."""
+    layers = list(find_layers(model)[0].values())
+    for change in from_survey(survey(Example(model, run), layers), None):
+        if change.use.joined:
+            lay_out(change, model)
+    return model
+
+
+def sharing_weights(model):
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+
+
+def backend_options(share):
+    return {"db": OPTIONS.db, "autotune": True, "time": share * OPTIONS.seconds}
+
+
+def against_inductor(model, forward, then=lambda model, output: output, backward=False, decodes=False):
     """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table."""
 
-    def step(function, model):
+    def step(function):
         with torch.set_grad_enabled(backward):
             return then(model, function(model))
 
-    expected, timers, outputs = step(forward, model).clone(), {}, {}
-    for mode in OPTIONS.against:
-        function = torch.compile(forward, mode=mode, dynamic=False)
-        timers[mode], outputs[mode] = captured(partial(step, function, model))
-    # Eager times say nothing of a graph's, so `optimize` only tunes, and lays the weights in a row.
-    ours = optimized(copy.deepcopy(model), partial(step, forward), backward=backward, measure=False)
-    options = {"db": OPTIONS.db, "autotune": True, "time": OPTIONS.fusion_time}
-    function = torch.compile(forward, backend="metasched", options=options, dynamic=False)
-    timers["metasched"], outputs["metasched"] = captured(partial(step, function, ours))
-    seconds = race(timers, 21)
+    def prepare(name, **settings):
+        timers[name], outputs[name] = captured(
+            partial(step, torch.compile(forward, dynamic=False, **settings))
+        )
+        say(f"{name} is compiled")
+
+    def prepare_ours():
+        # The static cache of `generate` has the products of one sequence too.
+        with side_by_side.lock("one sequence") if OPTIONS.row == "decode-1" else nullcontext():
+            prepare(
+                "metasched",
+                backend="metasched",
+                options=backend_options(DECODING if decodes else OTHER_GRAPHS),
+            )
+
+    expected, timers, outputs, remarks = step(forward).clone(), {}, {}, ""
+    if not backward:
+        laid_out(model, forward)
+    if decodes:  # the other rows come last, to find the ranges of M that `every-length` has tuned by then
+        prepare_ours()
+    prepare("default")
+    try:
+        with side_by_side.autotuning_until(OPTIONS.start + AUTOTUNING * OPTIONS.seconds):
+            for mode in OPTIONS.against[1:]:
+                prepare(mode, mode=mode)
+    except side_by_side.OutOfTime:
+        remarks = "; max-autotune was not ready in time"
+    if not decodes:
+        prepare_ours()
+    yield
+    seconds = race(timers, 15)
     errors = {name: error_of(output, expected) for name, output in outputs.items()}
     # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
-    assert errors["metasched"] < max(0.02, 2 * errors[OPTIONS.against[0]]), errors
+    assert errors["metasched"] < max(0.02, 2 * errors["default"]), errors
+    if OPTIONS.kernels:
+        list_kernels(timers["metasched"])
     times = ", ".join(
         f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
     )
     mine = seconds.pop("metasched")
-    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}"
+    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{remarks}"
 
 
-def decode(sequences):
-    model = llama()
+def list_kernels(timer):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        timer(replays=1)
+    spans = sorted(
+        (each.time_range.start, each.time_range.end, each.name)
+        for each in profile.events()
+        if each.device_type.name == "CUDA"
+    )
+    spans = spans[len(spans) // 2 :]  # a timer replays once more beforehand
+    for start, end, name in spans[: OPTIONS.kernels]:
+        print(f"{start - spans[0][0]:8.1f} to {end - spans[0][0]:8.1f} us  {name[:110]}")
+
+
+def decode_step(model, sequences):
+    """A function that takes the same step each time that it is given a model, and the cache that it uses."""
     prompt, new = token_ids(model, sequences, CACHED), token_ids(model, sequences, 1)
     cached = prompt.shape[1]
     cache = transformers.StaticCache(config=model.config, max_cache_len=cached + 1)
@@ -147,19 +214,30 @@ def decode(sequences):
         model(prompt, past_key_values=cache)
 
     def forward(model):
-        for layer in cache.layers:  # so that every step is the same one
+        for layer in cache.layers:
             layer.cumulative_length.fill_(cached)
         return model(new, position_ids=position, past_key_values=cache).logits
 
-    seconds, words = against_inductor(model, forward)
+    return forward, cache
+
+
+def decode(sequences):
+    forward, cache = decode_step(model := llama(), sequences)
+    seconds, words = yield from against_inductor(model, forward, decodes=True)
     read = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
     read += sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
-    return f"{words}; {read / READ_RATE / seconds:.0%} of the memory floor's speed"
+    if not OPTIONS.miniature:
+        card = torch.cuda.get_device_properties()
+        rate = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
+        words += (
+            f"; {read / rate / seconds:.0%} of the memory floor's speed, at the card's {rate / 1e12:.2f} TB/s"
+        )
+    yield words
 
 
 def forward_pass(model, *shape, **options):
     ids = token_ids(model, *shape)
-    return against_inductor(model, lambda model: model(ids, **options)[0])[1]
+    yield (yield from against_inductor(model, lambda model: model(ids, **options)[0]))[1]
 
 
 def prefill():
@@ -192,39 +270,54 @@ def lora():
         loss.backward()
         return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
-    return against_inductor(model, forward, gradients, backward=True)[1]
+    yield (yield from against_inductor(model, forward, gradients, backward=True))[1]
 
 
-def generate(static):
-    model = llama()
-    prompt, ours = token_ids(model, 1, CACHED), copy.deepcopy(model)
-    optimized(ours, lambda: ours.generate(prompt, **GREEDY))
-    options = {"db": OPTIONS.db, "autotune": True, "time": OPTIONS.fusion_time, "mode": "reduce-overhead"}
-    settings = {"cache_implementation": "static"} if static else {}
-    compiler = {"compile_config": transformers.CompileConfig(backend="metasched", mode=None, options=options)}
-    runs = {
-        "before": partial(model.generate, prompt, **GREEDY, **settings),
-        "after": partial(ours.generate, prompt, **GREEDY, **settings, **compiler if static else {}),
-    }
+def generation_rates(before, after):
     # Random weights leave near ties between tokens, so the logits are compared while the tokens agree.
-    old, new = (run(return_dict_in_generate=True, output_logits=True) for run in runs.values())
+    old, new = (run(return_dict_in_generate=True, output_logits=True) for run in (before, after))
     same = int((old.sequences == new.sequences)[0, -NEW_TOKENS:].cumprod(0).sum())
     error = error_of(torch.cat(new.logits[: same + 1]), torch.cat(old.logits[: same + 1]))
     assert error < 0.05, error
-    seconds = race({name: wall_timer(run) for name, run in runs.items()}, 7)
+    seconds = race({"before": wall_timer(before), "after": wall_timer(after)}, 7)
     rates = ", ".join(f"{NEW_TOKENS / each:.0f} tokens/s {name}" for name, each in seconds.items())
     return f"{seconds['before'] / seconds['after']:.3f}x; {rates}; {same} equal tokens, error {error:.0e}"
 
 
+def generate_eagerly():
+    yield  # the races of `optimize` count Python's time, so they wait until the processor is quiet
+    model = llama()
+    prompt, ours = token_ids(model, 1, CACHED), copy.deepcopy(model)
+    # These are two of the ranges that `every-length` has tuned, if it ran.
+    example = partial(ours.generate, prompt, **GREEDY | {"max_new_tokens": 4, "min_new_tokens": 4})
+    optimized(
+        ours, example, tokens=[range(1, 17), range(65, 257)], trials=8, time=DECODING * OPTIONS.seconds / 2
+    )
+    yield generation_rates(*(partial(each.generate, prompt, **GREEDY) for each in (model, ours)))
+
+
+def generate_with_static_cache():
+    prompt = token_ids(model := llama(), 1, CACHED)
+    ours = sharing_weights(laid_out(model, prompt))
+    options = backend_options(DECODING) | {"mode": "reduce-overhead"}
+    compiler = transformers.CompileConfig(backend="metasched", mode=None, options=options)
+    before = partial(model.generate, prompt, **GREEDY, cache_implementation="static")
+    after = partial(ours.generate, prompt, **GREEDY, cache_implementation="static", compile_config=compiler)
+    before()
+    with side_by_side.lock("one sequence"):
+        after()
+    say("both are compiled")
+    yield
+    yield generation_rates(before, after)
+
+
 def every_length():
     model = llama()
-    with tempfile.TemporaryDirectory() as folder:
-        optimized(
-            model, token_ids(model, 1, 128), tokens=range(1, 4097), db=f"{folder}/empty.db", time="170s"
-        )
+    tokens = range(1, 17 if OPTIONS.miniature else 4097)
+    optimized(model, token_ids(model, 1, 128), tokens=tokens, time=EVERY_LENGTH * OPTIONS.seconds)
     choices = {(each.n, each.k, choice) for each in report(model).layers for choice in each.choices}
     reached = sum("time was up" not in (choice.reason or "") for *_, choice in choices)
-    return f"{report(model).elapsed:.0f} s; {reached} of {len(choices)} spans of M were searched"
+    yield f"{report(model).elapsed:.0f} s; {reached} of {len(choices)} spans of M were searched"
 
 
 def real_model(name, generates, batch):
@@ -233,14 +326,16 @@ def real_model(name, generates, batch):
     inputs = transformers.AutoTokenizer.from_pretrained(name)([TEXT] * batch, return_tensors="pt")
 
     @torch.no_grad()
-    def run(model):
-        return model.generate(**inputs, **GREEDY) if generates else model(**inputs)[0]
+    def run(model, tokens=NEW_TOKENS):
+        lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        return model.generate(**inputs, **GREEDY | lengths) if generates else model(**inputs)[0]
 
     # Both sides are copies, because weights that are mapped from their file are read at another speed.
-    model, ours = copy.deepcopy(model), optimized(copy.deepcopy(model), run)
+    model, ours = copy.deepcopy(model), copy.deepcopy(model)
+    optimized(ours, partial(run, ours, tokens=8), time=OPTIONS.seconds / len(CPU_ROWS))
     torch.testing.assert_close(run(ours), run(model), rtol=1e-3, atol=1e-4)
     timers = {"before": wall_timer(partial(run, model)), "after": wall_timer(partial(run, ours))}
-    seconds = race(timers, 9 if generates else 99)
+    seconds = race(timers, 7 if generates else 99)
     times = ", ".join(f"{each * 1e3:.1f} ms {name}" for name, each in seconds.items())
     return f"{seconds['before'] / seconds['after']:.3f}x; {times}" + "; the same tokens" * generates
 
@@ -252,8 +347,8 @@ GPU_ROWS = {
     "bert": bert,
     "gpt2": gpt2,
     "lora": lora,
-    "generate-eager": partial(generate, False),
-    "generate-static": partial(generate, True),
+    "generate-static": generate_with_static_cache,
+    "generate-eager": generate_eagerly,
     "every-length": every_length,
 }
 CPU_ROWS = {
@@ -266,22 +361,46 @@ CPU_ROWS = {
     for batch in (1, 4)
 }
 
+
+def begin(row, options):
+    global OPTIONS
+    OPTIONS = argparse.Namespace(**vars(options), row=row)
+    return (GPU_ROWS | CPU_ROWS)[row]()
+
+
+def table(options):
+    rows = [row for word in options.rows for row in {"gpu": GPU_ROWS, "cpu": CPU_ROWS}.get(word, [word])]
+    if on_gpu := {row: partial(begin, row, options) for row in rows if row in GPU_ROWS}:
+        for name in ("METASCHED_BUILDERS", "TORCHINDUCTOR_COMPILE_THREADS"):
+            os.environ.setdefault(name, str(max(1, usable_cpus() // min(len(on_gpu), 3))))
+        yield from side_by_side.run(on_gpu, options.start + options.seconds)
+    for row in (each for each in rows if each in CPU_ROWS):
+        yield row, begin(row, options)
+
+
 if __name__ == "__main__":
-    rows, modes = GPU_ROWS | CPU_ROWS, ["default", "max-autotune-no-cudagraphs"]
+    names, modes = [*GPU_ROWS, *CPU_ROWS], ["default", "max-autotune-no-cudagraphs"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="+", choices=["gpu", "cpu", *rows], metavar="ROW", help=", ".join(rows))
-    parser.add_argument("--db", default="models.db")
-    parser.add_argument("--time", default="60s", help="for each call of optimize")
-    parser.add_argument("--fusion-time", default="30s", help="for the backend's search in each graph")
-    parser.add_argument("--layers", type=int, default=8, help="of Llama")
-    parser.add_argument("--against", nargs="+", choices=modes, default=modes)
-    parser.add_argument(
-        "--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes"
+    add = parser.add_argument
+    add("rows", nargs="+", choices=["gpu", "cpu", *names], metavar="ROW", help=", ".join(names))
+    add("--db", help="by default an empty one")
+    add("--seconds", type=float, default=300, help="to prepare all the rows; timing them comes on top")
+    add("--layers", type=int, default=8, help="of Llama")
+    add(
+        "--only-default",
+        dest="against",
+        action="store_const",
+        const=modes[:1],
+        default=modes,
+        help="leaves out max-autotune",
     )
-    OPTIONS = parser.parse_args()
-    table = []
-    for row in (row for word in OPTIONS.rows for row in {"gpu": GPU_ROWS, "cpu": CPU_ROWS}.get(word, [word])):
-        torch.compiler.reset()
-        table.append(f"{row}: {rows[row]()}")
-        print(table[-1], flush=True)
-    print("", *table, sep="\n")
+    add("--kernels", type=int, default=0, metavar="COUNT", help="lists the first kernels of our graphs")
+    add("--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes")
+    given, lines = parser.parse_args(namespace=argparse.Namespace(start=time.monotonic())), []
+    with tempfile.TemporaryDirectory() as folder:
+        given.db = given.db or f"{folder}/models.db"
+        for row, line in table(given):
+            lines.append(f"{row}: {line}")
+            print(f"[{time.monotonic() - given.start:3.0f} s] {lines[-1]}", flush=True)
+    print("", *lines, sep="\n")
+    raise SystemExit(any(": failed" in each for each in lines))

@@ -1,0 +1,107 @@
+"""Prepares a benchmark's rows in parallel processes, and then times them one at a time.
+
+A row is a generator. It compiles and tunes, yields when it is ready, and then yields its line of the table.
+While they prepare, the processes take turns on the GPU for all that they time, as Inductor's autotuning and
+our searches do.
+"""
+
+import fcntl
+import functools
+import math
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager, nullcontext
+from multiprocessing.connection import wait
+
+_FOLDER = "BENCHMARK_LOCKS"
+_autotuning_ends = math.inf
+
+
+class OutOfTime(BaseException):
+    """Inductor would catch an `Exception`, and carry on with a worse kernel."""
+
+
+@contextmanager
+def lock(name):
+    """Among the rows. The system releases it if its process is killed."""
+    with open(os.path.join(os.environ[_FOLDER], name), "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def autotuning_until(deadline):
+    global _autotuning_ends
+    _autotuning_ends = deadline
+    try:
+        yield
+    finally:
+        _autotuning_ends = math.inf
+
+
+def _alone_on_the_gpu(owner, name, times=lambda *_: True):
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def in_turn(*arguments, **keywords):
+        if time.monotonic() > _autotuning_ends:
+            raise OutOfTime
+        with lock("gpu") if times(*arguments) else nullcontext():
+            return function(*arguments, **keywords)
+
+    setattr(owner, name, in_turn)
+
+
+def _serve(row, connection):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    from metasched.torch.inductor import choosing
+    from metasched.workers.worker import Worker
+
+    _alone_on_the_gpu(benchmarker, "benchmark_gpu")
+    _alone_on_the_gpu(choosing, "saving")
+    _alone_on_the_gpu(Worker, "follow_up", lambda _, method, *rest: method in ("screen", "enter", "race"))
+    try:
+        steps = row()
+        if (line := next(steps)) is None:
+            connection.send(None)
+            connection.recv()
+            line = next(steps)
+    except Exception as error:
+        traceback.print_exc()
+        line = f"failed: {error!r}"
+    connection.send(line)
+
+
+def _answer(connection):
+    try:
+        return connection.recv()
+    except EOFError:
+        return "failed: its process died"
+
+
+def run(rows, deadline):
+    """Yields each row's name and line. One that is not ready by the deadline is given up."""
+    context, waiting, ready = multiprocessing.get_context("spawn"), {}, {}
+    with tempfile.TemporaryDirectory() as os.environ[_FOLDER]:
+        for name, row in rows.items():
+            mine, theirs = context.Pipe()
+            (process := context.Process(target=_serve, args=(row, theirs))).start()
+            theirs.close()
+            waiting[mine] = name, process
+        while waiting and (answered := wait(waiting, max(0, deadline - time.monotonic()))):
+            for connection in answered:
+                name, _ = waiting.pop(connection)
+                if (line := _answer(connection)) is None:
+                    ready[name] = connection
+                else:
+                    yield name, line
+        for name, process in waiting.values():
+            process.kill()
+            yield name, "failed: it was not ready in time"
+        for name in (each for each in rows if each in ready):
+            ready[name].send(None)
+            yield name, _answer(ready[name])
