@@ -58,10 +58,11 @@ def _alone_on_the_gpu(owner, name, times=lambda *_: True):
 def _serve(row, connection):
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    from metasched.torch.inductor import choosing
+    from metasched.torch.inductor import attention, choosing
     from metasched.workers.worker import Worker
 
     _alone_on_the_gpu(benchmarker, "benchmark_gpu")
+    _alone_on_the_gpu(attention, "compare")
     _alone_on_the_gpu(choosing, "saving")
     _alone_on_the_gpu(Worker, "follow_up", lambda _, method, *rest: method in ("screen", "enter", "race"))
     try:

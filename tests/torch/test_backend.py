@@ -41,7 +41,7 @@ from untimed import tuned_without_a_race, won_by_the_library
 import metasched
 from metasched.torch import optimize, survey
 from metasched.torch.fused_op import fused
-from metasched.torch.inductor import choosing
+from metasched.torch.inductor import attention, choosing
 
 close = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -211,6 +211,39 @@ def test_a_norm_and_a_gate_run_as_one_kernel(target, tmp_path_factory, graphs, c
             )
         assert_close(found, expected, **close)
         assert ran == calls
+
+
+@pytest.mark.parametrize("way", ["folded", "summed"])
+def test_attention_for_one_token(way, graphs, monkeypatch):
+    steps = []
+    monkeypatch.setattr(attention, "faster_way", lambda step: steps.append(step) or getattr(step, way))
+    query, keys, values = torch.randn(2, 6, 1, 8), torch.randn(2, 3, 5, 8), torch.randn(2, 3, 5, 8)
+    seen = torch.tensor([[True, False, True, True, False], [False] * 5])[:, None, None]
+
+    def several(query, keys, values, seen):
+        def repeated(query, **options):
+            both = (transformers.models.llama.modeling_llama.repeat_kv(each, 2) for each in (keys, values))
+            return functional.scaled_dot_product_attention(query, *both, **options)
+
+        return [
+            repeated(query, attn_mask=seen),
+            repeated(query, attn_mask=seen * 2.0, scale=0.7),
+            functional.scaled_dot_product_attention(query[:, :3], keys, values),
+            repeated(query, is_causal=True),
+            repeated(query.repeat(1, 1, 2, 1)),
+            repeated(query, attn_mask=query[..., :5]),
+        ]
+
+    assert_close(compiled(several)(query, keys, values, seen), several(query, keys, values, seen), **close)
+    assert [step.heads for step in steps] == [2, 2, 1]
+
+
+@pytest.mark.gpu
+def test_the_ways_of_attention_are_raced(caplog):
+    step = attention.Step(2, 2, 4, 33, 64, 0.125, torch.bfloat16, torch.bool, torch.device("cuda", 0))
+    with caplog.at_level("INFO", "metasched"):
+        attention.faster_way(step)
+    assert "summed, saves" in caplog.text and "folded, saves" in caplog.text
 
 
 def test_only_what_measured_faster_is_replaced(target, db, graphs, monkeypatch, caplog):

@@ -13,6 +13,7 @@ from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stores import tma_can_store
 from metasched.codegen.tile_scheduler import group_choices
 from metasched.integers import ceil_div
+from metasched.kinds.matmul.spaces.gemv import Gemv
 from metasched.kinds.matmul.spaces.gpu import can_pair, inputs_of, pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.hopper.estimate import estimated_cycles, least_cycles
 from metasched.kinds.matmul.spaces.hopper.geometries import geometries, variants
@@ -40,7 +41,7 @@ class Hopper(Space):
         dtype = workload.product_type
         # wgmma exists on sm_90a alone, and has no float64 form.
         has_wgmma = target.arch == "sm_90a" and dtype.tensor_core_sm is not None and dtype.size < 8
-        return float(has_wgmma and can_pair(workload))
+        return float(has_wgmma and can_pair(workload) and not _left_to_gemv(workload, target))
 
     def plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
         return Plan(workload, target, _inputs(workload), **decisions)
@@ -97,6 +98,15 @@ class Hopper(Space):
         return hopper_program(self.plan(workload, target, decisions), name)
 
 
+def _left_to_gemv(workload: Matmul, target: Target) -> bool:
+    """In a chain of one-row products, `gemv` is as fast, and a kernel of this space would slow the next.
+
+    That starts while our stages still fill the multiprocessor, and so keeps a small L1 to its end.
+    """
+    fills_the_gpu = workload.n >= 8 * target.cores and not workload.quantized
+    return workload.constant and workload.m == 1 and fills_the_gpu and Gemv().share(workload, target) > 0
+
+
 def _inputs(workload: Matmul) -> Inputs:
     # wgmma transposes 16-bit elements only.
     return inputs_of(workload, k_major=None if workload.in_type.size == 2 else True)
@@ -130,7 +140,8 @@ def sketch_of(plan: Plan, weight: float) -> Sketch:
     if plan.can_preload:
         del choices["early"], choices["lookahead"]
         choices["preload"] = {min(4, plan.stages): 0.4} | {plan.stages: 1.0}
-        choices["prefetch"] = {min(count, steps): 0.5 for count in (plan.stages, 4)} | {0: 1.0}
+        # A's first loads queue behind the weights', and requests into L2 keep memory busy meanwhile.
+        choices["prefetch"] = {0: 0.3} | {min(count, steps): weight for count, weight in ((2, 0.5), (4, 1.0))}
     if plan.staging and tma_can_store(workload.operands["c"]):
         # A line that two tiles share would go to memory half written.
         choices["stream_output"] = {0: 1.0, 1: 1.0 if workload.operands["c"].rows_aligned(ROW_BYTES) else 0.1}
