@@ -1,5 +1,6 @@
 """Contenders are checked and raced in one call of a runner, so that all their times come from one device."""
 
+import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,19 +30,26 @@ class Standings:
     method: str = ""
 
 
-def race_seconds(kind: str) -> float:
+def race_seconds(kind: str, most: float = math.inf) -> float:
     name = "METASCHED_RACE_TIME"
-    return parse_seconds(name, os.environ.get(name) or None) or {"cpu": 2.0, "cuda": 0.5}[kind]
+    return parse_seconds(name, os.environ.get(name) or None) or min({"cpu": 2.0, "cuda": 0.5}[kind], most)
 
 
-def hold_heat(workload: Workload, sources: Sources, runner: RunnerClient) -> Standings:
+def hold_heat(
+    workload: Workload, sources: Sources, runner: RunnerClient, most: float = math.inf
+) -> Standings:
     """A short race, fastest first."""
     entered, failures = _enter(workload, sources, runner)
-    return Standings(failures, _heat(workload, entered, runner) if entered else [])
+    return Standings(failures, _heat(workload, entered, runner, most) if entered else [])
 
 
 def hold_final(
-    workload: Workload, kernels: Sources, vendors: Sources, champion: int | None, runner: RunnerClient
+    workload: Workload,
+    kernels: Sources,
+    vendors: Sources,
+    champion: int | None,
+    runner: RunnerClient,
+    most: float = math.inf,
 ) -> Standings:
     """Many kernels run a heat first. Its winners meet the champion and the vendor library."""
     entered, failures = _enter(workload, {**kernels, **vendors}, runner)
@@ -49,7 +57,7 @@ def hold_final(
         return Standings(failures, [])
     points = race_points(workload)
     if len(generated) > IN_FINAL:
-        heat = _heat(workload, generated, runner, points[:1])
+        heat = _heat(workload, generated, runner, most, points[:1])
         kept = [champion, *(entry.trial_id for entry in heat[:IN_FINAL])]
         if points:  # other kernels may suit the start of a range
             kept += [
@@ -57,7 +65,7 @@ def hold_final(
             ]
         entered = [key for key in entered if key in kept or key in vendors]
     return Standings(
-        failures, *runner.race(workload, entered, race_seconds(runner.target.kind), True, points)
+        failures, *runner.race(workload, entered, race_seconds(runner.target.kind, most), True, points)
     )
 
 
@@ -90,8 +98,8 @@ def _enter(
 
 
 def _heat(
-    workload: Workload, keys: list[Hashable], runner: RunnerClient, points: Sequence[int] = ()
+    workload: Workload, keys: list[Hashable], runner: RunnerClient, most: float, points: Sequence[int] = ()
 ) -> list[RaceEntry]:
     kind = runner.target.kind
-    entries, _ = runner.race(workload, keys, _HEAT_SHARE[kind] * race_seconds(kind), False, points)
+    entries, _ = runner.race(workload, keys, _HEAT_SHARE[kind] * race_seconds(kind, most), False, points)
     return sorted(entries, key=lambda entry: entry.seconds)

@@ -1,6 +1,7 @@
 """The race that ends a search: finalists, the stored best and the vendor library, timed together."""
 
 import logging
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
@@ -27,10 +28,10 @@ _OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.2, 2000)}
 log = logging.getLogger("metasched")
 
 
-def expected_race_seconds(target: Target, kernel_seconds: float) -> float:
+def expected_race_seconds(target: Target, kernel_seconds: float, most: float = math.inf) -> float:
     """On the generous side, so that a time budget is kept."""
     seconds, calls = _OVERHEAD[target.kind]
-    return seconds + 2 * race_seconds(target.kind) + calls * kernel_seconds
+    return seconds + 2 * race_seconds(target.kind, most) + calls * kernel_seconds
 
 
 def run_final(task: TuningTask) -> None:
@@ -41,7 +42,9 @@ def run_final(task: TuningTask) -> None:
     # A round is repeated only if its champion was disqualified, so the loop ends.
     while champion := database.best(workload, target):
         kernels, unbuilt = _finalists(task, champion)
-        final = _hold(task, partial(hold_final, workload, kernels, vendors, champion.id))
+        final = _hold(
+            task, partial(hold_final, workload, kernels, vendors, champion.id, most=task.longest_race)
+        )
         left_out = unbuilt | _left_out(final)
         if absent := _absent_leader(task, left_out, library):
             log.warning("%s: the stored result stands, because %s could not race", workload, absent)
@@ -134,7 +137,7 @@ def _library_search(task: TuningTask, algorithms: list[VendorCall], library: str
     workload, target, database = task.workload, task.target, task.database
     if (search := database.library_search(workload, target, library)) is None:
         calls: Sources = {call.name: call for call in algorithms}
-        heat = _hold(task, partial(hold_heat, workload, calls))
+        heat = _hold(task, partial(hold_heat, workload, calls, most=task.longest_race))
         working = heat.entries
         search = LibrarySearch(working[0].vendor if working else None, len(working))
         if not _left_out(heat):

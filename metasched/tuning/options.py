@@ -61,6 +61,7 @@ class SearchOptions:
     timing: str = Timing.IN_CONTEXT
     baseline: str | None = None  # None keeps that of the stored race
     race_again: bool = False
+    longest_race: float = math.inf  # seconds
 
     @classmethod
     def checked(
@@ -76,6 +77,7 @@ class SearchOptions:
         timing: str | None = None,
         baseline: str | None = None,
         race_again: bool | None = False,
+        race_time: float | str | None = None,
     ) -> "SearchOptions":
         seconds, chosen = parse_seconds("time", time), None
         race_seconds("cpu")  # a bad value must not wait for the end of the search
@@ -98,6 +100,7 @@ class SearchOptions:
             timing=_one_of("timing", timing, (Timing.IN_CONTEXT, Timing.BACK_TO_BACK)) or Timing.IN_CONTEXT,
             baseline=_one_of("baseline", baseline, ("numpy", "pytorch")),
             race_again=bool(race_again),
+            longest_race=parse_seconds("race_time", race_time) or math.inf,
         )
 
     def __post_init__(self) -> None:

@@ -50,7 +50,7 @@ class _Standing:
 
     @property
     def race_seconds(self) -> float:
-        return expected_race_seconds(self.job.task.target, self.best or 0.0)
+        return expected_race_seconds(self.job.task.target, self.best or 0.0, self.job.task.longest_race)
 
     def priority(self) -> tuple[bool, float]:
         """Those with no kernel come first, by weight. Then, the time that a turn may take off the total."""

@@ -1,5 +1,6 @@
 """What the stages of tuning one workload share."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class TuningTask:
     runners: Runners
     own_spaces: Mapping[str, "Space"]  # the user's, which builders cannot find by name
     timing: Timing = Timing.IN_CONTEXT
+    longest_race: float = math.inf  # seconds
 
     def default_calls(self) -> list[VendorCall]:
         baselines = baselines_of(self.workload)

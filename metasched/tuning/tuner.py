@@ -80,7 +80,14 @@ class Tuner:
             workload, self.target, lambda: self.database.latest_race(workload, self.target)
         )
         task = TuningTask(
-            workload, pools.target, self.database, pools.builders, pools.runners, options.own_spaces, timing
+            workload,
+            pools.target,
+            self.database,
+            pools.builders,
+            pools.runners,
+            options.own_spaces,
+            timing,
+            options.longest_race,
         )
         return Job(task, options, progress or (lambda _: None))
 
@@ -166,6 +173,7 @@ def tune(
     - `timing`: `in-context`, after another kernel as in a model, or `back-to-back`.
     - `baseline`: on the CPU, `numpy` or `pytorch`; by default that of the stored race, or else NumPy.
     - `race_again`: re-time the finalists even if nothing new was tried.
+    - `race_time`: shortens the final race to this.
     """
     workload = as_workload(workload)
     if ray is None:
