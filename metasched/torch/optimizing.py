@@ -164,8 +164,11 @@ def _searched(
     """Tunes the changes' workloads, and gives each change its kernel or its refusal."""
     found: list[Change] = []
     by_device: dict[Any, Counter[Matmul]] = defaultdict(Counter)
+    joined = {layer for each in changes if each.use.joined for group in each.layers for layer in group}
     for change in changes:
         calls = max(sum(change.calls[rows] for rows in change.rows_run), len(change.layers))
+        if not change.use.joined and all(layer in joined for (layer,) in change.layers):
+            calls = 1  # their joint launch usually wins, so these get what time is left
         by_device[change.use.device].update(dict.fromkeys(change.workloads, calls))
     for place, (device, counts) in enumerate(by_device.items()):
         left = max(deadline - monotonic(), 0.001) / (len(by_device) - place)

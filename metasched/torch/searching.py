@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from metasched.dispatch.selection import Choice, remember
+from metasched.durations import parse_seconds
 from metasched.errors import InputError, MetaschedError, summary
 from metasched.hardware import resolve_target
 from metasched.integers import whole_number
@@ -19,6 +20,8 @@ from metasched.workload import Matmul
 from metasched.workload.derived import buckets
 
 Tokens = int | range | Iterable[int | range]
+
+_SHARE_FOR_A_RACE = 0.08  # of a workload's part of the time; a heat and the checks come on top
 
 log = logging.getLogger("metasched")
 _searched: dict[tuple[Any, ...], None] = {}
@@ -85,6 +88,9 @@ def tune_all(counts: Mapping[Any, int], device: Any, db: str | None, **options: 
     from metasched.tuning.tuner import Tuner
 
     options = {"baseline": None if options.get("timing") == "back-to-back" else "pytorch"} | options
+    if seconds := parse_seconds("time", options.get("time")):
+        # Races of the usual length would use up a short budget on the first few workloads.
+        options = {"race_time": _SHARE_FOR_A_RACE * seconds / max(1, len(counts))} | options
     with Tuner(str(device), db) as tuner:
         refused = {}
         for workload in counts:
