@@ -10,8 +10,6 @@ CPU rows download real models, and run them eagerly, one after another. Every ro
 import argparse
 import copy
 import os
-import random
-import statistics
 import tempfile
 import time
 from contextlib import nullcontext
@@ -20,6 +18,7 @@ from functools import partial
 import side_by_side
 import torch
 import transformers
+from model_timing import captured, error_of, list_kernels, race, wall_timer
 
 from metasched.hardware import usable_cpus
 from metasched.torch import optimize, report
@@ -43,54 +42,6 @@ GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample
 # Of --seconds: when Inductor's slowest mode is given up, and the time of each kind of search.
 AUTOTUNING, EVERY_LENGTH, DECODING, OTHER_GRAPHS = 0.65, 0.5, 0.22, 0.15
 TEXT = "A kernel that wins its race alone can still slow a whole model down, so the model is timed too."
-
-
-def race(timers, rounds):
-    """Median seconds by name. The contenders take turns, because clocks drift with heat."""
-    samples = {name: [] for name in timers}
-    for _ in range(rounds + 1):
-        for name in random.sample(list(timers), len(timers)):
-            samples[name].append(timers[name]())
-    return {name: statistics.median(found[1:]) for name, found in samples.items()}
-
-
-def wall_timer(run):
-    def seconds():
-        start = time.perf_counter()
-        run()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    return seconds
-
-
-def captured(run):
-    """A timer of the run as a CUDA graph, and the tensor that each replay writes."""
-    if OPTIONS.miniature:
-        return wall_timer(run), run()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        stream.wait_stream(torch.cuda.default_stream())
-        for _ in range(3):
-            run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-        output = run()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def seconds(replays=5):
-        graph.replay()  # keeps the GPU busy while the others are queued
-        start.record()
-        for _ in range(replays):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000 / replays
-
-    return seconds, output
-
-
-def error_of(found, expected):
-    return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
 def device():
@@ -183,25 +134,12 @@ def against_inductor(model, forward, then=lambda model, output: output, backward
     # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
     assert errors["metasched"] < max(0.02, 2 * errors["default"]), errors
     if OPTIONS.kernels:
-        list_kernels(timers["metasched"])
+        list_kernels(timers["metasched"], OPTIONS.kernels)
     times = ", ".join(
         f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
     )
     mine = seconds.pop("metasched")
     return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{remarks}"
-
-
-def list_kernels(timer):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        timer(replays=1)
-    spans = sorted(
-        (each.time_range.start, each.time_range.end, each.name)
-        for each in profile.events()
-        if each.device_type.name == "CUDA"
-    )
-    spans = spans[len(spans) // 2 :]  # a timer replays once more beforehand
-    for start, end, name in spans[: OPTIONS.kernels]:
-        print(f"{start - spans[0][0]:8.1f} to {end - spans[0][0]:8.1f} us  {name[:110]}")
 
 
 def decode_step(model, sequences):

@@ -108,7 +108,7 @@ def rewrite_attention(module: Any) -> None:
 
 def _example(node: Any) -> Any:
     """None unless it is a plain tensor of fixed sizes."""
-    found = node.meta.get("example_value") if isinstance(node, Node) else None
+    found: Any = node.meta.get("example_value") if isinstance(node, Node) else None
     plain = isinstance(found, torch._subclasses.FakeTensor) and not found.requires_grad
     return found if plain and all(isinstance(size, int) for size in found.shape) else None
 
@@ -116,14 +116,10 @@ def _example(node: Any) -> Any:
 def _repeats(node: Node) -> int:
     """How often the model has repeated each head: by expanding a new axis, and merging it with the heads'."""
     source = _example(node.args[0]) if node.op == "call_method" and node.target == "reshape" else None
-    if (
-        source is None
-        or source.ndim != 5
-        or source.stride(2)
-        or source.flatten(1, 2).shape != _example(node).shape
-    ):
+    if source is None or source.ndim != 5 or source.stride(2) or len(node.users) > 1:
         return 1
-    return int(source.shape[2]) if len(node.users) == 1 else 1
+    batch, groups, repeats, *rest = source.shape
+    return int(repeats) if node.meta["example_value"].shape == (batch, groups * repeats, *rest) else 1
 
 
 def _step_of(node: Node, given: dict[str, Any]) -> Step | None:

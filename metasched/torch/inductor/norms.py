@@ -106,7 +106,7 @@ def after_a_kernel(graph: Any, ours: Collection[Node]) -> set[Node]:
 
 def has_constant_weights(call: Call, late: Collection[Node]) -> bool:
     """`late` is what `after_a_kernel` gave."""
-    weights = [*call.weights, *filter(None, (call.up, call.norm and call.norm.weight))]
+    weights = [*call.weights, *([call.up] if call.up else ()), *([call.norm.weight] if call.norm else ())]
     stored = (each.args[0] if each.target is aten.permute.default else each for each in weights)
     return (
         call.a in late
