@@ -1,17 +1,19 @@
 """Whole models on transformers' own classes, before and after `optimize` and the compile backend.
 
-python benchmarks/models.py gpu | cpu | ROW... [--seconds 300]
+python benchmarks/models.py gpu | cpu | ROW... [--seconds 150]
 
 GPU rows use random weights in bf16. Those that are compiled run under a CUDA graph, against the faster of
-Inductor's modes. They are prepared side by side, share one database, and are timed one at a time.
+Inductor's modes. They are prepared side by side in two groups, share one database, and are timed in turn.
 CPU rows download real models, and run them eagerly, one after another. Every row checks the outputs.
 """
 
 import argparse
 import copy
+import multiprocessing
 import os
 import tempfile
 import time
+import traceback
 from contextlib import nullcontext
 from functools import partial
 
@@ -39,8 +41,10 @@ LLAMA_3_8B = {
 MINIATURE = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
 CACHED, NEW_TOKENS = 128, 16
 GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-# Of --seconds: when Inductor's slowest mode is given up, and the time of each kind of search.
-AUTOTUNING, EVERY_LENGTH, DECODING, OTHER_GRAPHS = 0.65, 0.5, 0.22, 0.15
+# Of --seconds: when Inductor's slowest mode is given up, and when a row is.
+AUTOTUNING, GIVING_UP = 0.9, 1.4
+# The same for the searches: of `every-length`, of a compiled graph, and of any other `optimize`.
+EVERY_LENGTH, FOR_A_GRAPH, FOR_A_MODEL = 0.8, 0.33, 0.3
 TEXT = "A kernel that wins its race alone can still slow a whole model down, so the model is timed too."
 
 
@@ -88,58 +92,60 @@ def sharing_weights(model):
     return copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
 
-def backend_options(share):
-    return {"db": OPTIONS.db, "autotune": True, "time": share * OPTIONS.seconds}
+def backend_options(graphs=1):
+    return {"db": OPTIONS.db, "autotune": True, "time": FOR_A_GRAPH * OPTIONS.seconds / graphs}
 
 
-def against_inductor(model, forward, then=lambda model, output: output, backward=False, decodes=False):
-    """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table."""
+def against_inductor(model, forward, then=lambda model, output: output, backward=False):
+    """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table.
+
+    Such a row runs in two processes. The second compiles Inductor's graphs, and times them when it is asked.
+    """
 
     def step(function):
         with torch.set_grad_enabled(backward):
             return then(model, function(model))
 
     def prepare(name, **settings):
-        timers[name], outputs[name] = captured(
-            partial(step, torch.compile(forward, dynamic=False, **settings))
-        )
+        timers[name], output = captured(partial(step, torch.compile(forward, dynamic=False, **settings)))
+        timers[name]()
+        errors[name] = error_of(output, expected)
         say(f"{name} is compiled")
 
-    def prepare_ours():
-        # The static cache of `generate` has the products of one sequence too.
-        with side_by_side.lock("one sequence") if OPTIONS.row == "decode-1" else nullcontext():
-            prepare(
-                "metasched",
-                backend="metasched",
-                options=backend_options(DECODING if decodes else OTHER_GRAPHS),
-            )
+    def asked(name):
+        OPTIONS.partner.send(name)
+        return OPTIONS.partner.recv()
 
-    expected, timers, outputs, remarks = step(forward).clone(), {}, {}, ""
+    expected, timers, errors = step(forward).clone(), {}, {}
     if not backward:
         laid_out(model, forward)
-    if decodes:  # the other rows come last, to find the ranges of M that `every-length` has tuned by then
-        prepare_ours()
-    prepare("default")
-    try:
-        with side_by_side.autotuning_until(OPTIONS.start + AUTOTUNING * OPTIONS.seconds):
-            for mode in OPTIONS.against[1:]:
-                prepare(mode, mode=mode)
-    except side_by_side.OutOfTime:
-        remarks = "; max-autotune was not ready in time"
-    if not decodes:
-        prepare_ours()
+    if OPTIONS.is_rival:
+        try:
+            prepare("default")
+            with side_by_side.autotuning_until(OPTIONS.start + AUTOTUNING * OPTIONS.seconds):
+                for mode in OPTIONS.against[1:]:
+                    prepare(mode, mode=mode)
+        except Exception:  # the row must not wait for ever
+            traceback.print_exc()
+        OPTIONS.partner.send(errors)
+        while True:
+            OPTIONS.partner.send(timers[OPTIONS.partner.recv()]())
+    # The static cache of `generate` has the products of one sequence too.
+    with side_by_side.lock("one sequence") if OPTIONS.row == "decode-1" else nullcontext():
+        prepare("metasched", backend="metasched", options=backend_options(1 + backward))
+    errors |= (theirs := OPTIONS.partner.recv())
     yield
-    seconds = race(timers, 15)
-    errors = {name: error_of(output, expected) for name, output in outputs.items()}
-    # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
-    assert errors["metasched"] < max(0.02, 2 * errors["default"]), errors
+    seconds = race(timers | {name: partial(asked, name) for name in theirs}, 15)
     if OPTIONS.kernels:
         list_kernels(timers["metasched"], OPTIONS.kernels)
+    # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
+    assert errors["metasched"] < max(0.02, 2 * errors["default"]), errors
     times = ", ".join(
         f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
     )
+    late = "; max-autotune was not ready" * (len(theirs) < len(OPTIONS.against))
     mine = seconds.pop("metasched")
-    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{remarks}"
+    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{late}"
 
 
 def decode_step(model, sequences):
@@ -161,7 +167,7 @@ def decode_step(model, sequences):
 
 def decode(sequences):
     forward, cache = decode_step(model := llama(), sequences)
-    seconds, words = yield from against_inductor(model, forward, decodes=True)
+    seconds, words = yield from against_inductor(model, forward)
     read = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
     read += sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
     if not OPTIONS.miniature:
@@ -229,7 +235,7 @@ def generate_eagerly():
     # These are two of the ranges that `every-length` has tuned, if it ran.
     example = partial(ours.generate, prompt, **GREEDY | {"max_new_tokens": 4, "min_new_tokens": 4})
     optimized(
-        ours, example, tokens=[range(1, 17), range(65, 257)], trials=8, time=DECODING * OPTIONS.seconds / 2
+        ours, example, tokens=[range(1, 17), range(65, 257)], trials=8, time=FOR_A_MODEL * OPTIONS.seconds / 3
     )
     yield generation_rates(*(partial(each.generate, prompt, **GREEDY) for each in (model, ours)))
 
@@ -237,7 +243,7 @@ def generate_eagerly():
 def generate_with_static_cache():
     prompt = token_ids(model := llama(), 1, CACHED)
     ours = sharing_weights(laid_out(model, prompt))
-    options = backend_options(DECODING) | {"mode": "reduce-overhead"}
+    options = backend_options() | {"mode": "reduce-overhead"}
     compiler = transformers.CompileConfig(backend="metasched", mode=None, options=options)
     before = partial(model.generate, prompt, **GREEDY, cache_implementation="static")
     after = partial(ours.generate, prompt, **GREEDY, cache_implementation="static", compile_config=compiler)
@@ -270,7 +276,7 @@ def real_model(name, generates, batch):
 
     # Both sides are copies, because weights that are mapped from their file are read at another speed.
     model, ours = copy.deepcopy(model), copy.deepcopy(model)
-    optimized(ours, partial(run, ours, tokens=8), time=OPTIONS.seconds / len(CPU_ROWS))
+    optimized(ours, partial(run, ours, tokens=8), time=FOR_A_MODEL * OPTIONS.seconds)
     torch.testing.assert_close(run(ours), run(model), rtol=1e-3, atol=1e-4)
     timers = {"before": wall_timer(partial(run, model)), "after": wall_timer(partial(run, ours))}
     seconds = race(timers, 7 if generates else 99)
@@ -289,6 +295,8 @@ GPU_ROWS = {
     "generate-eager": generate_eagerly,
     "every-length": every_length,
 }
+AGAINST_INDUCTOR = ("decode-1", "decode-16", "prefill", "bert", "gpt2", "lora")
+DECODING = ("decode-1", "decode-16", "generate-static")
 CPU_ROWS = {
     f"{short}-{batch}": partial(real_model, name, generates, batch)
     for short, name, generates in [
@@ -300,18 +308,29 @@ CPU_ROWS = {
 }
 
 
-def begin(row, options):
+def begin(row, options, partner=None, is_rival=False):
     global OPTIONS
-    OPTIONS = argparse.Namespace(**vars(options), row=row)
+    OPTIONS = argparse.Namespace(**vars(options), row=row, partner=partner, is_rival=is_rival)
     return (GPU_ROWS | CPU_ROWS)[row]()
+
+
+def together(rows, options):
+    options.start, main, rivals = time.monotonic(), {}, []
+    for row in rows:
+        mine, theirs = multiprocessing.Pipe()
+        main[row] = partial(begin, row, options, mine)
+        rivals += [partial(begin, row, options, theirs, True)] * (row in AGAINST_INDUCTOR)
+    for name, share in (("METASCHED_BUILDERS", 2), ("TORCHINDUCTOR_COMPILE_THREADS", 3)):
+        os.environ.setdefault(name, str(max(1, usable_cpus() // min(len(rows), share))))
+    return side_by_side.run(main, rivals, options.start + GIVING_UP * options.seconds)
 
 
 def table(options):
     rows = [row for word in options.rows for row in {"gpu": GPU_ROWS, "cpu": CPU_ROWS}.get(word, [word])]
-    if on_gpu := {row: partial(begin, row, options) for row in rows if row in GPU_ROWS}:
-        for name in ("METASCHED_BUILDERS", "TORCHINDUCTOR_COMPILE_THREADS"):
-            os.environ.setdefault(name, str(max(1, usable_cpus() // min(len(on_gpu), 3))))
-        yield from side_by_side.run(on_gpu, options.start + options.seconds)
+    # All at once would not fit in 80 GB.
+    for decoding in (True, False):
+        if some := [row for row in rows if row in GPU_ROWS and (row in DECODING) == decoding]:
+            yield from together(some, options)
     for row in (each for each in rows if each in CPU_ROWS):
         yield row, begin(row, options)
 
@@ -322,7 +341,12 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("rows", nargs="+", choices=["gpu", "cpu", *names], metavar="ROW", help=", ".join(names))
     add("--db", help="by default an empty one")
-    add("--seconds", type=float, default=300, help="to prepare all the rows; timing them comes on top")
+    add(
+        "--seconds",
+        type=float,
+        default=150,
+        help="about, to prepare the decoding rows, and again the other GPU rows",
+    )
     add("--layers", type=int, default=8, help="of Llama")
     add(
         "--only-default",
@@ -335,10 +359,11 @@ if __name__ == "__main__":
     add("--kernels", type=int, default=0, metavar="COUNT", help="lists the first kernels of our graphs")
     add("--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes")
     given, lines = parser.parse_args(namespace=argparse.Namespace(start=time.monotonic())), []
+    began = given.start
     with tempfile.TemporaryDirectory() as folder:
         given.db = given.db or f"{folder}/models.db"
         for row, line in table(given):
             lines.append(f"{row}: {line}")
-            print(f"[{time.monotonic() - given.start:3.0f} s] {lines[-1]}", flush=True)
+            print(f"[{time.monotonic() - began:3.0f} s] {lines[-1]}", flush=True)
     print("", *lines, sep="\n")
     raise SystemExit(any(": failed" in each for each in lines))

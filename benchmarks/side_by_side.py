@@ -13,7 +13,7 @@ import os
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.connection import wait
 
 _FOLDER = "BENCHMARK_LOCKS"
@@ -34,10 +34,13 @@ def lock(name):
 
 @contextmanager
 def autotuning_until(deadline):
+    """The body is given up if it still times kernels then."""
     global _autotuning_ends
     _autotuning_ends = deadline
     try:
         yield
+    except OutOfTime:
+        pass
     finally:
         _autotuning_ends = math.inf
 
@@ -84,15 +87,21 @@ def _answer(connection):
         return "failed: its process died"
 
 
-def run(rows, deadline):
-    """Yields each row's name and line. One that is not ready by the deadline is given up."""
+def run(rows, assistants, deadline):
+    """Yields each row's name and line. One that is not ready by the deadline is given up.
+
+    `assistants` are started as rows are, but serve the rows and have no line.
+    """
     context, waiting, ready = multiprocessing.get_context("spawn"), {}, {}
-    with tempfile.TemporaryDirectory() as os.environ[_FOLDER]:
-        for name, row in rows.items():
+    with tempfile.TemporaryDirectory() as os.environ[_FOLDER], ExitStack() as started:
+        for name, row in (*rows.items(), *((None, each) for each in assistants)):
             mine, theirs = context.Pipe()
             (process := context.Process(target=_serve, args=(row, theirs))).start()
             theirs.close()
-            waiting[mine] = name, process
+            started.callback(process.kill)
+            started.callback(mine.close)
+            if name:
+                waiting[mine] = name, process
         while waiting and (answered := wait(waiting, max(0, deadline - time.monotonic()))):
             for connection in answered:
                 name, _ = waiting.pop(connection)

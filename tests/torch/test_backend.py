@@ -213,7 +213,7 @@ def test_a_norm_and_a_gate_run_as_one_kernel(target, tmp_path_factory, graphs, c
         assert ran == calls
 
 
-@pytest.mark.parametrize("way", ["folded", "summed"])
+@pytest.mark.parametrize("way", ["folded", "summed", "staged"])
 def test_attention_for_one_token(way, graphs, monkeypatch):
     steps = []
     monkeypatch.setattr(attention, "faster_way", lambda step: steps.append(step) or getattr(step, way))
@@ -243,7 +243,7 @@ def test_the_ways_of_attention_are_raced(caplog):
     step = attention.Step(2, 2, 4, 33, 64, 0.125, torch.bfloat16, torch.bool, torch.device("cuda", 0))
     with caplog.at_level("INFO", "metasched"):
         attention.faster_way(step)
-    assert "summed, saves" in caplog.text and "folded, saves" in caplog.text
+    assert all(f"{way}, saves" in caplog.text for way in ("summed", "staged", "folded"))
 
 
 def test_only_what_measured_faster_is_replaced(target, db, graphs, monkeypatch, caplog):

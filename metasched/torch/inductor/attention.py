@@ -1,7 +1,7 @@
 """Attention for one new token, which is most of what lies between a decoding step's products.
 
 Models repeat their keys and values for each head of a group, and then call a kernel that is made for many
-queries. Two other ways to write that are compiled by Inductor and raced against the model's own.
+queries. Other ways to write that are compiled by Inductor and raced against the model's own.
 """
 
 import functools
@@ -26,6 +26,9 @@ from metasched.torch.timing import compare, device_timer
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 _CALLS, _RACE_SECONDS = 8, 0.05
 _MOST_DIFFERENCE = 0.02
+# Inductor's options for a graph with such a step. It then times its shapes for small reductions, in place of
+# guessing one, and writes the new key and value in one launch.
+FOR_DECODING = {"max_autotune_pointwise": True, "combo_kernels": True, "combo_kernels_pointwise_only": True}
 
 log = logging.getLogger("metasched")
 
@@ -61,14 +64,24 @@ class Step:
         )
 
     def summed(self, query: Any, keys: Any, values: Any, mask: Any = None) -> Any:
-        """Two small reductions, into which Inductor also fuses the query's rotation and the mask."""
+        """Two reductions. Each output repeats the softmax, which keeps that in the second one's kernel."""
+        scores = self._scores(query, keys, mask).expand(-1, -1, -1, self.width, -1)
+        return self._weighted(scores, values)
+
+    def staged(self, query: Any, keys: Any, values: Any, mask: Any = None) -> Any:
+        """The softmax is a third reduction, between the two."""
+        return self._weighted(self._scores(query, keys, mask), values)
+
+    def _scores(self, query: Any, keys: Any, mask: Any) -> Any:
+        """[batch, groups, heads, 1, length]. Inductor fuses the query's rotation into this."""
         query = query.reshape(self.batch, self.groups, self.heads, 1, self.width).float()
         scores = (query * keys.unsqueeze(2).float()).sum(-1) * self.scale
         if self.mask_dtype is not None:
             scores = scores.masked_fill(~mask, -math.inf) if self.mask_dtype is torch.bool else scores + mask
-        # Each output repeats the softmax, which keeps that in one kernel with the sum over the values.
-        scores = scores.unsqueeze(3).expand(-1, -1, -1, self.width, -1)
-        # As in PyTorch, a query that may see no key gives zeros.
+        return scores.unsqueeze(3)
+
+    def _weighted(self, scores: Any, values: Any) -> Any:
+        # The clamps give zeros for a query that may see no key, as PyTorch does.
         weights = (scores - scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)).exp()
         total = (weights * values.transpose(2, 3).unsqueeze(2).float()).sum(-1)
         return (total / weights.sum(-1).clamp(min=1)).to(self.dtype).reshape(self.batch, -1, 1, self.width)
@@ -84,9 +97,9 @@ class Step:
         return found + [mask] * (self.mask_dtype is not None)
 
 
-def rewrite_attention(module: Any) -> None:
-    """In Dynamo's graph, before PyTorch has chosen a kernel for it."""
-    graph = module.graph
+def rewrite_attention(module: Any) -> bool:
+    """In Dynamo's graph, before PyTorch has chosen a kernel for it. Says whether anything changed."""
+    graph, changed = module.graph, False
     for node in [each for each in graph.nodes if each.target is attention]:
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         if (step := _step_of(node, given)) is None or (way := faster_way(step)) is None:
@@ -103,7 +116,9 @@ def rewrite_attention(module: Any) -> None:
             result = way(*operands, *[proxy(given["attn_mask"])] if step.mask_dtype else ())
             node.replace_all_uses_with(result.contiguous().node)
         graph.erase_node(node)
+        changed = True
     module.recompile()
+    return changed
 
 
 def _example(node: Any) -> Any:
@@ -160,13 +175,13 @@ def _race(step: Step) -> Callable[..., Any] | None:
 
     def timer_of(way: Callable[..., Any]) -> Callable[[], float] | None:
         traced = make_fx(lambda *tensors: [way(*tensors)], tracing_mode="fake")(*inputs)
-        compiled: Any = torch._inductor.compile(traced, inputs)
+        compiled: Any = torch._inductor.compile(traced, inputs, dict(FOR_DECODING))
         if difference([step.repeated(*inputs)], compiled(*inputs)) > _MOST_DIFFERENCE:
             return None
         return device_timer(lambda: [compiled(*inputs) for _ in range(_CALLS)], step.device)
 
     savings, own = {}, timer_of(step.repeated)
-    for way in (step.summed, *[step.folded] * (step.heads > 1)):
+    for way in (step.summed, step.staged, *[step.folded] * (step.heads > 1)):
         if own and (timer := timer_of(way)):
             savings[way] = compare(own, timer, _RACE_SECONDS).saved / _CALLS
             log.info("attention, %s, saves %.1f us", way.__name__, savings[way] * 1e6)

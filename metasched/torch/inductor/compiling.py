@@ -21,7 +21,7 @@ from metasched.errors import InputError, summary
 from metasched.hardware import resolve_target
 from metasched.sources.opening import open_source
 from metasched.torch.fused_op import fused
-from metasched.torch.inductor.attention import rewrite_attention
+from metasched.torch.inductor.attention import FOR_DECODING, rewrite_attention
 from metasched.torch.inductor.calls import Successors, rewrite
 from metasched.torch.inductor.choosing import Settings, chosen_calls
 from metasched.torch.inductor.experts import replace_experts, replace_grouped_products
@@ -93,7 +93,8 @@ def compile_graph(module: Any, inputs: Sequence[Any], options: Mapping[str, Any]
         None if autotune or recordings else records,
         tuple(earlier) if isinstance(earlier, list | tuple) else (earlier,),
     )
-    rewrite_attention(module)
+    if rewrite_attention(module):
+        patches = FOR_DECODING | patches
     return torch._inductor.compile(module, inputs, patches)
 
 
