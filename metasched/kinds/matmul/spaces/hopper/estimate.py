@@ -7,6 +7,7 @@ from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stream_k import most_parts, shared_tiles
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.hopper.plan import Plan
+from metasched.spaces.sampling_weights import slowest
 from metasched.target import Target
 from metasched.workload import Matmul
 
@@ -19,11 +20,6 @@ _STAGED_RATE, _DIRECT_RATE, _PEER_RATE = 40, 7, 10
 _SPLIT_BARRIERS, _SPLIT_LATENCY = 300, 330
 _EXCHANGE_LATENCY, _PART_LATENCY, _EXCHANGE_RATE = 700, 300, 48
 _UNSHARED_RATE = 5300  # of the whole L2, when neighbouring blocks read different lines
-
-
-def _slowest(*times: float) -> float:
-    """A soft maximum: limits that are nearly equal hold each other up."""
-    return float(sum(time**4 for time in times) ** 0.25)
 
 
 def least_cycles(workload: Matmul, target: Target) -> float:
@@ -50,7 +46,7 @@ def estimated_cycles(plan: Plan) -> float:
         busy = ((plan.order.count - shared) // plan.clusters + shared / sharers) * summing + waves * storing
         passing = _exchange_cycles(plan, 1 + ceil_div(sharers, shared))
     passing += _SPLIT_LATENCY * (plan.split_k - 1)
-    working = _slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
+    working = slowest(busy, plan.workload.bytes_moved / _MEMORY_RATE)
     if plan.stream_k or plan.split_k > 1:
         working = max(working, _unshared_bytes(plan) / _UNSHARED_RATE)
     return LAUNCH_CYCLES + _CLUSTER_LAUNCH * (plan.cluster.size > 1) + working + passing
@@ -92,7 +88,7 @@ def _slab_cycles(plan: Plan, neighbours: int) -> float:
     waiting = latency / ((plan.stages - 1) * plan.slabs * neighbours)
     # Under load the chip runs at its power limit, so data moved costs time even when it is hidden.
     power = 0.06 * fetching + 0.1 * reading
-    return _slowest(multiplying, fetching, filling, waiting, _SHORTEST_STEP / plan.slabs / neighbours) + power
+    return slowest(multiplying, fetching, filling, waiting, _SHORTEST_STEP / plan.slabs / neighbours) + power
 
 
 def _store_cycles(plan: Plan) -> float:
