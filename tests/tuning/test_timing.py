@@ -27,6 +27,13 @@ def timings(tuner, workload):
     return [Timing.of(each.method) for each in tuner.database.trials(workload)]
 
 
+@on_the_cpu
+def test_a_race_can_be_shortened(tuner, monkeypatch):
+    monkeypatch.delenv("METASCHED_RACE_TIME")
+    result = tuner.tune(Matmul(7, 9, 11), trials=1, race_time="1ms")
+    assert "median of 5 shuffled rounds" in result.race.method
+
+
 def test_an_older_method_is_raced_again(tuner):
     workload = Matmul(24, 32, 48)
     old = tuner.tune(workload, "replay-trace", 1, timing="back-to-back")
