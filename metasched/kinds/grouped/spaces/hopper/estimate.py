@@ -12,6 +12,7 @@ from metasched.codegen.hopper.pipeline import WGMMA_ROWS
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.integers import ceil_div
 from metasched.kinds.grouped.spaces.hopper.plan import Plan
+from metasched.spaces.sampling_weights import slowest
 from metasched.workload.routed import Routed
 
 LAUNCH_CYCLES = 3000
@@ -21,11 +22,6 @@ STORE_RATE = 40
 _LOAD_LATENCY, _TILE_LATENCY, _SHORTEST_STEP = 1400, 400, 150
 _GATHER_CYCLES = 7  # for 128 bytes of one row
 _QUANTILES = 16
-
-
-def slowest(*times: float) -> float:
-    """A soft maximum: limits that are nearly equal hold each other up."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
 
 
 @functools.lru_cache(maxsize=64)

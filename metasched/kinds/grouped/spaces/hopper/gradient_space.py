@@ -15,12 +15,11 @@ from metasched.kinds.grouped.spaces.hopper.estimate import (
     MEMORY_RATE,
     STORE_RATE,
     group_sizes,
-    slowest,
 )
 from metasched.kinds.grouped.spaces.hopper.gradient import GradientPlan, gradient_program
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
-from metasched.spaces.sampling_weights import favour_fastest
+from metasched.spaces.sampling_weights import favour_fastest, slowest
 from metasched.target import Target
 from metasched.workload.routed import Routed
 
