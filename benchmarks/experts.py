@@ -71,7 +71,7 @@ def race(calls, turns):
 
 
 def kernel_seconds(call, turns):
-    """Without the gaps between a call's kernels."""
+    """For a peer that waits for the host: its kernels' times, without the gaps between them."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for index in range(turns):
             call(index)
@@ -87,11 +87,11 @@ def tuned(tuner, workload, options):
 def race_layer(layer, kernel):
     """Our seconds, and each peer's best."""
     peers, turns, best = list(working(layer.peers())), len(layer.ids), {}
-    ours, *times = race([layer.ours(kernel), *(call for _, call in peers)], turns)
-    for (name, call), seconds in zip(peers, times, strict=True):
-        best[name] = min(
-            seconds, best.get(name, seconds), kernel_seconds(call, turns) if name == "Liger" else 1
-        )
+    in_graphs = [(name, call) for name, call in peers if name != "Liger"]
+    ours, *times = race([layer.ours(kernel), *(call for _, call in in_graphs)], turns)
+    for (name, _), seconds in zip(in_graphs, times, strict=True):
+        best[name] = min(seconds, best.get(name, seconds))
+    best |= {name: kernel_seconds(call, turns) for name, call in peers if name == "Liger"}
     return ours, best
 
 

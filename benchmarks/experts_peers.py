@@ -7,7 +7,6 @@ import functools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from unittest import mock
 
 import torch
 from quantized_peers import HUMMING_FORMATS
@@ -95,21 +94,14 @@ class Layer:
         return self.checked(lambda index: module(self.x, self.ids[index], self.shares))
 
     def liger(self, share=slice(None)):
-        """Liger waits for the host to count its tiles. It is told the count here, so that it fits a graph."""
         from liger_kernel.ops import fused_moe
 
         for kernel, choices in liger_choices():
             kernel.configs = choices[share] or choices[:1]
             kernel.cache.clear()  # it would keep the choice that it made for another number of tokens
         ids = [each.int() for each in self.ids]
-        tiles = [int((-(-each // fused_moe.BLOCK_M_TOKEN)).sum()) for each in self.counts]
-
-        def call(index):
-            with mock.patch.object(torch.Tensor, "item", lambda _: tiles[index]):
-                return fused_moe.LigerFusedMoEFunction.apply(self.x, *self.values, ids[index], self.shares)
-
-        fused_moe.LigerFusedMoEFunction.apply(self.x, *self.values, ids[0], self.shares)  # chooses
-        return self.checked(call)
+        apply = fused_moe.LigerFusedMoEFunction.apply
+        return self.checked(lambda index: apply(self.x, *self.values, ids[index], self.shares))
 
     def humming(self, mode, inputs):
         """Its two products alone: no sort, no rounding of activations, no gate and no weighted sum."""
