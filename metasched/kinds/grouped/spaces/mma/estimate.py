@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 
 from metasched.codegen.emit import WARP
 from metasched.codegen.packed_fragments import MMA_K, lane_words
@@ -20,6 +21,7 @@ _PAGE_BYTES = 6.0  # each visit to a row of weights costs as much as this many m
 _STEP, _ENDING = 20.0, 60.0  # a warp's instructions around each stage, and after the last
 _CYCLES_AN_INSTRUCTION = 1.0  # of one warp
 _TAIL = 0.4  # the part of a block's life for which the last ones keep the GPU half empty
+_GAP = 1500.0  # from one block's last bytes to the next one's first, unless other blocks fill it
 _OVERLAP = 5.0  # the greater, the better the costs hide each other
 _DECODING = {"uint4": 9, "int8": 10, "e4m3": 18, "e2m1": 14}  # instructions for one fragment of weights
 
@@ -59,13 +61,13 @@ def resident(plan: ProductPlan, target: Target) -> int:
 def expected_runs(workload: Routed, rows: int) -> float:
     """A group's count is taken as normal around its mean."""
     tokens, runs = workload.rows[-1], 0.0
-    for chance in set(workload.chances):
+    for chance, groups in Counter(workload.chances).items():
         mean, spread = tokens * chance, math.sqrt(tokens * chance * (1 - chance)) + 1e-9
         later = mean / rows - 0.5
         if spread < rows:
             edges = range(rows, int(mean + 4 * spread) + 1, rows)
             later = sum(math.erfc((edge + 0.5 - mean) / spread / math.sqrt(2)) / 2 for edge in edges)
-        runs += workload.chances.count(chance) * (1 - (1 - chance) ** tokens + max(later, 0))
+        runs += groups * (1 - (1 - chance) ** tokens + max(later, 0))
     return runs
 
 
@@ -104,4 +106,4 @@ def cycles(plan: ProductPlan, target: Target, direct: bool) -> float:
     waits = life * max(1, busiest / at_once)
     total = sum(part**_OVERLAP for part in (memory, fetched, issue, waits)) ** (1 / _OVERLAP)
     # After the last bytes arrive, a stage is still to be multiplied.
-    return float(total + alone + _TAIL * life)
+    return float(total + alone + _TAIL * life + _GAP * (busiest / at_once - 1) / at_once)

@@ -1,7 +1,7 @@
 """Whole programs: how each block finds its run, and the launches of a layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import tirx
@@ -24,7 +24,7 @@ from metasched.codegen.emit import (
 )
 from metasched.codegen.grouped_scheduler import GroupedScheduler, GroupedTiling, GroupEnds
 from metasched.codegen.tile_scheduler import TileOrder
-from metasched.codegen.values import VECTOR_BYTES, global_address, store_words, wide
+from metasched.codegen.values import VECTOR_BYTES, global_address, store_words
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.grouped.spaces.gpu_routing import SortedRouting, expert_of, load_int, routing_weight
 from metasched.kinds.grouped.spaces.mma.plan import ProductPlan
@@ -36,7 +36,6 @@ from metasched.workload.routed import Routed
 
 _BAND = 4  # runs that meet the same weights in turn, so that a long group finds them in L2
 _CLEARING_BLOCKS = 64
-_PREFETCH_BYTES = 4096
 
 
 @dataclass
@@ -143,7 +142,6 @@ class Layer:
     multiplier: type[Multiplier]
     direct: bool  # no sort: every slot is a run of its own
     pdl: int
-    prefetch: int = 0  # the percentage of `down` that the first product requests into L2, if direct
 
     @property
     def routing(self) -> SortedRouting:
@@ -227,8 +225,6 @@ class Layer:
                 expert = expert_of(workload, thread, slot)
                 with when(expert < workload.experts):
                     run = Run(expert, column, slot, 1, lambda _: x.address(thread, slot // workload.top_k))
-                    if self.prefetch:
-                        run = replace(run, afterwards=lambda: self._prefetch_down(thread, expert))
                     if workload.rounds:  # the weights travel while x is being rounded
                         self._multiply(plan, thread, run, early=True)
                     else:
@@ -238,19 +234,6 @@ class Layer:
                 await_previous_kernel(self.pdl)  # for the blocks that had nothing to do
 
         return _kernel(plan, workload.slots * plan.column_tiles, self.pdl, body)
-
-    def _prefetch_down(self, thread: Thread, expert: Expr) -> None:
-        """Memory would idle between the products, so each block asks for a share of its expert's `down`."""
-        workload, blocks = self.workload, self.up.column_tiles
-        matrix = workload.operands["down"].span_bytes // workload.experts
-        pieces = matrix * self.prefetch // 100 // _PREFETCH_BYTES
-        with strided(
-            "piece", thread.block // workload.slots + thread.index * blocks, pieces, self.up.threads * blocks
-        ) as piece:
-            at = global_address(
-                thread.addresses["down"], wide(expert) * matrix + wide(piece) * _PREFETCH_BYTES, 1
-            )
-            ptx("cp.async.bulk.prefetch.L2.global", at, u32(_PREFETCH_BYTES))
 
     def _direct_down(self, hidden: Matrix) -> Any:
         """A block has a team for each of a token's slots, so its results are the weighted sum."""

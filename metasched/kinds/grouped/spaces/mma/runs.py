@@ -44,7 +44,6 @@ class Run:
     activations: Callable[[Expr], Expr]  # the address of its i-th row. Any i is safe
     active: Expr = True  # if not, nothing is read and the sums count as zeros
     weight: Expr = None  # multiplies its results
-    afterwards: Callable[[], None] | None = None  # may be called once all its weights have been requested
 
 
 class Multiplier(Protocol):

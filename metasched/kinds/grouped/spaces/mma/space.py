@@ -57,8 +57,8 @@ def _program(
 ) -> Program:
     workload, pdl = plans[0].workload, decisions["pdl"]
     if isinstance(workload, Experts):
-        direct, prefetch = bool(decisions.get("direct")), decisions.get("prefetch", 0)
-        return Layer(workload, plans[0], plans[1], multiplier, direct, pdl, prefetch).program(name)
+        direct = bool(decisions.get("direct"))
+        return Layer(workload, plans[0], plans[1], multiplier, direct, pdl).program(name)
     return grouped_program(plans[0], multiplier, pdl, name)
 
 
@@ -153,13 +153,8 @@ def _structures(workload: Routed, target: Target, shared_bytes: int) -> list[tup
 
 
 def _choices(workload: Routed, target: Target, fixed: Decisions) -> dict[str, dict[int, float]]:
-    found = pdl_choices(target) | {"stream_input": {0: 1.0}}
-    if fixed.get("direct") and target.sm >= 90:
-        down = workload.operands["down"].data_bytes * workload.slots / workload.group_count
-        found["prefetch"] = {0: 1.0} | {
-            share: 1.0 for share in (25, 50, 100) if down * share / 100 < target.cache_bytes / 2
-        }
-    return found
+    read_once = workload.slots / workload.busy_groups <= fixed["rows"]
+    return pdl_choices(target) | {"stream_input": {1: 1.0, 0: 0.05} if read_once else {0: 1.0, 1: 0.3}}
 
 
 class _GpuSpace(Space):

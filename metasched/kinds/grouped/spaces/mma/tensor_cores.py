@@ -93,9 +93,6 @@ class TensorCores:
             if ahead < plan.steps:
                 self._request(step + ahead, self.weights | activations)
             ptx("cp.async.commit_group")  # even an empty group, so that the count above always holds
-            if self.run.afterwards:
-                with when(step == max(plan.steps - ahead - 1, 0)):
-                    self.run.afterwards()
             whole = plan.tiling.deep == 1 or plan.product.k % plan.tile_k == 0
             with when(whole or step * plan.tile_k + warp.part * plan.tiling.chunk < plan.product.k):
                 warp.multiply(self._stage(step))
