@@ -114,7 +114,7 @@ class _AsyncCopySpace(Space):
         step = max(multiplying, reading, loading) + 0.3 * (reading + loading)
         if not self.tensor_cores:
             step += 0.7 * reading  # reads and multiply-adds compete for issue slots
-            step *= 1.15 if all(each.k_major for each in plan.stage.buffers.values()) else 1
+            step *= 1 + 0.12 * sum(each.k_major for each in plan.stage.buffers.values())  # bank conflicts
         tiles = ceil_div(plan.blocks, plan.target.cores)
         resident = min(tiles, plan.blocks_per_sm)
         # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
@@ -218,7 +218,7 @@ class AsyncFma(_AsyncCopySpace):
         # A copy is repaid only where every element is used many times.
         if along_k and min(workload.m, workload.n) >= _REUSE:
             copies = {0: 0.3, BOTH_INPUTS: 1.0}
-        if along_k == 2:  # turning one of the two ends most of the register bank conflicts
+        if along_k == 2:  # turning one of the two halves the register bank conflicts
             on_load[SMALLER_INPUT] = 1.0
             if max(workload.m, workload.n) >= _REUSE:
                 copies[SMALLER_INPUT] = 1.0
