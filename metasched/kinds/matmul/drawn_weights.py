@@ -1,11 +1,13 @@
 """The weights on which kernels are checked, and their values. Nothing here reads a packed word."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from metasched.hardware import usable_cpus
 from metasched.measure.cases import Case
 from metasched.quantization import pack
 from metasched.quantization.weight import bands
@@ -43,11 +45,16 @@ def drawn_weights(packing: Packing, case: Case, name: str = "b") -> DrawnWeights
 
 @functools.lru_cache(maxsize=4)  # both cases of a gate's weights, which a range is checked on at several M
 def _drawn(packing: Packing, seed: int, limit: float, exact: bool) -> DrawnWeights:
-    random = np.random.default_rng([seed, packing.n, packing.k])
     words = np.empty((packing.tiles, packing.tile_words), np.int32)
     values = np.empty((packing.n, packing.k), np.float32)
-    for rows, tiles, band in bands(packing):
+
+    def draw(rows: slice, tiles: slice, band: Packing) -> None:
+        random = np.random.default_rng([seed, packing.n, packing.k, rows.start])
         words[tiles], values[rows] = _band(random, band, limit, exact)
+
+    # One thread takes seconds for a large layer, during which the device waits.
+    with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
+        list(threads.map(draw, *zip(*bands(packing), strict=True)))
     return DrawnWeights(words, values)
 
 
