@@ -44,7 +44,7 @@ GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample
 # Of --seconds: when Inductor's slowest mode is given up, and when a row is.
 AUTOTUNING, GIVING_UP = 0.9, 1.4
 # The same for the searches: of `every-length`, of a compiled graph, and of any other `optimize`.
-EVERY_LENGTH, FOR_A_GRAPH, FOR_A_MODEL = 0.8, 0.33, 0.3
+EVERY_LENGTH, FOR_A_GRAPH, FOR_A_MODEL = 0.8, 0.45, 0.35
 TEXT = "A kernel that wins its race alone can still slow a whole model down, so the model is timed too."
 
 

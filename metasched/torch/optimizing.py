@@ -169,6 +169,10 @@ def _searched(
         calls = max(sum(change.calls[rows] for rows in change.rows_run), len(change.layers))
         if not change.use.joined and all(layer in joined for (layer,) in change.layers):
             calls = 1  # their joint launch usually wins, so these get what time is left
+        elif change.least < change.most:
+            # As if each part of a range served equally many tokens. Otherwise the longest products, which
+            # gain least, would use up the time.
+            calls *= max(each.most for each in changes) // change.most
         by_device[change.use.device].update(dict.fromkeys(change.workloads, calls))
     for place, (device, counts) in enumerate(by_device.items()):
         left = max(deadline - monotonic(), 0.001) / (len(by_device) - place)

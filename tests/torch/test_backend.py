@@ -175,7 +175,8 @@ def test_a_decoding_step_is_searched_as_its_fusions(target, db, graphs):
     with metasched.record() as seen:
         compiled(model, db)(ids)
     wanted = [replace(QKV, norm=1e-6), RESIDUAL, NORMED_GATE, replace(PLAIN, norm=1e-6)]
-    assert set(seen) == {replace(each.at(1), constant=target.kind == "cuda") for each in wanted}
+    of_layers = {each for each in seen if each.k == WIDTH}  # some releases take a product for the rotation
+    assert of_layers == {replace(each.at(1), constant=target.kind == "cuda") for each in wanted}
 
 
 @pytest.mark.gpu

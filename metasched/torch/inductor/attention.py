@@ -26,9 +26,8 @@ from metasched.torch.timing import compare, device_timer
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 _CALLS, _RACE_SECONDS = 8, 0.05
 _MOST_DIFFERENCE = 0.02
-# Inductor's options for a graph with such a step. It then times its shapes for small reductions, in place of
-# guessing one, and writes the new key and value in one launch.
-FOR_DECODING = {"max_autotune_pointwise": True, "combo_kernels": True, "combo_kernels_pointwise_only": True}
+# Inductor's options for a graph with such a step, so that it writes the new key and value in one launch.
+FOR_DECODING = {"combo_kernels": True, "combo_kernels_pointwise_only": True}
 
 log = logging.getLogger("metasched")
 
