@@ -67,6 +67,15 @@ WORKLOADS = {
     ],
     "hopper_unpacked": [Matmul(520, 37, 80, dtype="f16", layout="nt", weights="nvfp4")],
     "hopper_row_scaled": [Matmul(70, 150, 272, dtype="fp8", layout="nt", scaling="row", min_m=3)],
+    "hopper_scaled": [
+        Matmul(70, 1000, 2100, dtype="fp8", layout="nt", scaling="block", min_m=3),
+        Matmul(30, 330, 784, dtype="fp8", layout="nt", scaling="block", gate="silu"),
+    ],
+    "hopper_rounded": [
+        Matmul(300, 150, 395, dtype="bf16", layout="nt", weights="fp8:b128", scaling="block", min_m=3),
+        Matmul(270, 150, 300, dtype="f16", layout="nt", weights="fp8", scaling="row"),
+    ],
+    "mma_scaled": [Matmul(70, 330, 1100, dtype="fp8", layout="nt", scaling="block", min_m=3)],
     "cuda_cores_quantized": [
         Matmul(7, 150, 272, dtype="fp8", layout="nt", scaling="block", min_m=3),
         Matmul(3, 37, 416, dtype="bf16", layout="nt", weights="mxfp4"),

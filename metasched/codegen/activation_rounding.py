@@ -1,7 +1,7 @@
 """Rounds 16-bit activations to fp8, with a scale for each row or each 128 of K.
 
 A scale is the least power of two that brings its group within E4M3's range. Dividing by it is exact, so every
-device finds the same codes. An infinity or a NaN makes its group's scale infinite, and so its results NaN.
+device finds the same codes. An infinity or a NaN makes its group's scale infinite, so no result is finite.
 """
 
 from collections.abc import Callable

@@ -213,6 +213,15 @@ def drawn_unpacked():
         yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
 
 
+def drawn_rounding():
+    for weights, scaling, m in (("fp8", "row", 9), ("fp8:b128", "block", 300)):
+        fields = {"m": m, "n": 150, "k": 400, "layout": "nt", "dtype": "bf16"}
+        fields |= {"weights": weights, "scaling": scaling}
+        for space, name in (("hopper_rounded", "sm_90a"), ("decode", "sm_80"), ("cpu_decode", "haswell")):
+            for drawn in draw_kernels(space, Matmul(**fields), TARGETS[name], 0, 4):
+                yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
+
+
 def drawn_functions():
     for function, name in itertools.product(FUNCTIONS, ("haswell", "sm_90a")):
         entry = {"function": function, "target": name}
@@ -227,7 +236,7 @@ def drawn_functions():
 
 
 def record_new_traits():
-    drawn = [*drawn_functions(), *drawn_quantized(), *drawn_unpacked()]
+    drawn = [*drawn_functions(), *drawn_quantized(), *drawn_unpacked(), *drawn_rounding()]
     for space in (*GPU_SPACES, *CPU_SPACES):
         drawn += drawn_products(space, GPUS if space in GPU_SPACES else CPUS, 80 if space == "hopper" else 32)
     random.Random(0).shuffle(drawn)

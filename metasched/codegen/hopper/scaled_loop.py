@@ -4,24 +4,41 @@ Every slab's sums are scaled as they are promoted. A consumer does that one *par
 the short sums take few registers. The tensor cores meanwhile serve another consumer, or the next part.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tvm import tirx
+from tvm.script import tirx as script
+from tvm.script.ir_builder import tirx as T
 
-from metasched.codegen.emit import Expr, Thread, assign, loop, ptx, ptx_value, registers, u32, unrolled
+from metasched.codegen.emit import (
+    Expr,
+    Thread,
+    assign,
+    loop,
+    ptx,
+    registers,
+    sync_warp,
+    u32,
+    unrolled,
+    variable,
+    when,
+)
 from metasched.codegen.fragments import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Fragments
 from metasched.codegen.hopper.block_scales import StagedScales
 from metasched.codegen.hopper.pipeline import WGMMA_ROWS, Pipeline
 from metasched.codegen.hopper.wgmma import SharedOperand, settle
+from metasched.codegen.packed_fp8 import by_row
 from metasched.codegen.shared_tile import ROW_BYTES, Stage
 from metasched.codegen.tile_scheduler import Work
 from metasched.codegen.values import VECTOR_BYTES, load_words
 
 _WGMMA_K = 32
-_EVEN_BYTES, _ODD_BYTES = 0x6420, 0x7531
+# Hides where a value came from, so that the compiler cannot compute it again later.
+_PIN = '__device__ __forceinline__ void pin(uint64_t& value) { asm volatile("" : "+l"(value)); }\n'
 
 
 class LeftOperand(Protocol):
@@ -43,11 +60,7 @@ class PackedFp8Operand:
     def arguments(self, stage: Expr, mn: Expr, k: Expr) -> list[Expr]:
         within = k // ROW_BYTES * self.tile.box_bytes + mn * ROW_BYTES + k % ROW_BYTES * FRAGMENT_ROWS
         words = load_words("shared", self.start + u32(stage * self.stage_bytes + within), VECTOR_BYTES)
-        return [
-            ptx_value("prmt.b32", "uint32", words[first], words[first + 1], u32(selector))
-            for first in (0, 2)
-            for selector in (_EVEN_BYTES, _ODD_BYTES)
-        ]
+        return [*by_row(*words[:2]), *by_row(*words[2:])]
 
 
 @dataclass(frozen=True)
@@ -57,12 +70,17 @@ class _Part:
     b: int  # which of the Bs
     column: int
 
+    @property
+    def ks(self) -> range:
+        return range(self.slab * ROW_BYTES, (self.slab + 1) * ROW_BYTES, _WGMMA_K)
+
 
 class ScaledMainLoop:
     """Multiplies `blocks` times 64 rows of `a`, from `first_row` of the tile, by each of `bs`.
 
-    A part is `width` columns of one block and slab. With `overlap`, the next part of a stage is multiplied
-    while one is promoted, which takes a second set of short sums. Without `scales`, sums are only added.
+    A part is `width` columns of one block and slab. Without `scales`, sums are only added. With `overlap`,
+    the next part of a stage is multiplied while one is promoted, which takes a second set of short sums. With
+    `ahead`, the wait for a stage falls while the one before is multiplied.
     """
 
     def __init__(
@@ -75,9 +93,10 @@ class ScaledMainLoop:
         scales: StagedScales | None,
         width: int,
         overlap: bool = False,
+        ahead: bool = False,
     ) -> None:
         self.pipeline, self.a, self.bs, self.scales, self.width = pipeline, a, bs, scales, width
-        self.thread, self.first_row, self.lag = pipeline.thread, first_row, int(overlap)
+        self.thread, self.first_row, self.lag, self.ahead = pipeline.thread, first_row, int(overlap), ahead
         self.sums = [Fragments.allocate("sums", "float32", blocks, b.tile.extent, WGMMA_ROWS) for b in bs]
         self.recent = [
             Fragments.allocate("recent", "float32", 1, width, WGMMA_ROWS) for _ in range(1 + self.lag)
@@ -88,51 +107,76 @@ class ScaledMainLoop:
             for index, b in enumerate(bs)
             for column in range(0, b.tile.extent, width)
         ]
+        self.described = [each for each in (a, *bs) if isinstance(each, SharedOperand)]
+        self.descriptors = registers("descriptors", len(self.described), "uint64")
 
     def start(self, work: Work) -> None:
         """The scales come with the stages, so it does not matter which tile is next."""
 
     def run(self, steps: Expr, after_issue: Callable[[Expr], None] = lambda step: None) -> list[Fragments]:
         """`after_issue` is told the number of each step as soon as the tensor cores have all of it."""
-        pipeline, last = self.pipeline, len(self.parts) - 1
+        last = len(self.parts) - 1
         for sums in self.sums:
             sums.clear()
+        self._describe_stage()
+        if self.ahead:
+            self.pipeline.await_data()
         with loop("step", steps) as step:
-            pipeline.await_data()
+            if not self.ahead:
+                self.pipeline.await_data()
             for index, part in enumerate(self.parts):
-                ks = range(part.slab * ROW_BYTES, (part.slab + 1) * ROW_BYTES, _WGMMA_K)
                 if part.b == part.column == 0:
-                    left = [self.a.arguments(pipeline.stage, part.block * WGMMA_ROWS, k) for k in ks]
-                self._issue(part, ks, left, self.recent[index % len(self.recent)])
+                    left = [self._arguments(self.a, part.block * WGMMA_ROWS, k) for k in part.ks]
+                self._issue(index, left)
                 if index == last:
                     after_issue(step)
                 if index >= self.lag:
-                    self._promote(index - self.lag, in_flight=self.lag)
+                    self._promote(index - self.lag, self.lag, step + 1 < steps)
             if self.lag:
-                self._promote(last, in_flight=0)
-            pipeline.advance()
+                self._promote(last, 0, step + 1 < steps)
         return self.sums
 
-    def _issue(self, part: _Part, ks: range, left: list[list[Expr]], recent: Fragments) -> None:
+    def _describe_stage(self) -> None:
+        """Done early, since the tensor cores may be idle from a promotion's end to the next instruction."""
+        for place, operand in enumerate(self.described):
+            assign(self.descriptors[place], operand.arguments(self.pipeline.stage, 0, 0)[0])
+            T.evaluate(script.cuda.func_call("pin", self.descriptors[place], source_code=_PIN))
+
+    def _arguments(self, operand: LeftOperand, mn: int, k: int) -> list[Expr]:
+        if not isinstance(operand, SharedOperand):
+            return operand.arguments(self.pipeline.stage, mn, k)
+        at_stage = copy.copy(operand)
+        at_stage.descriptor = self.descriptors[self.described.index(operand)]
+        return at_stage.arguments(0, mn, k)
+
+    def _issue(self, index: int, left: list[list[Expr]]) -> None:
+        part, recent = self.parts[index], self.recent[index % len(self.recent)]
         ptx("wgmma.fence.sync.aligned")
-        for k, arguments in zip(ks, left, strict=True):
+        for k, arguments in zip(part.ks, left, strict=True):
             ptx(
                 f"wgmma.mma_async.sync.aligned.m64n{self.width}k{_WGMMA_K}.f32.e4m3.e4m3",
-                *(recent.values[index] for index in range(recent.count)),
+                *(recent.values[each] for each in range(recent.count)),
                 *arguments,
-                *self.bs[part.b].arguments(self.pipeline.stage, part.column, k),
-                tirx.const(k > ks.start, "bool"),  # the first instruction overwrites the sums
+                *self._arguments(self.bs[part.b], part.column, k),
+                tirx.const(k > part.ks.start, "bool"),  # the first instruction overwrites the sums
                 1,
                 1,
             )
         ptx("wgmma.commit_group.sync.aligned")
 
-    def _promote(self, index: int, in_flight: int) -> None:
-        part, recent = self.parts[index], self.recent[index % len(self.recent)]
+    def _promote(self, index: int, in_flight: int, more_steps: Expr) -> None:
+        pipeline, part, recent = self.pipeline, self.parts[index], self.recent[index % len(self.recent)]
         factor = self._factors(part, self.scales) if self.scales else None  # while the tensor cores work
+        if ends_stage := index == len(self.parts) - 1:
+            finished = variable("finished", pipeline.stage)
+            pipeline.advance()
+            self._describe_stage()
+            if self.ahead:
+                with when(more_steps):
+                    pipeline.await_data()
         ptx("wgmma.wait_group.sync.aligned", in_flight)
-        if index == len(self.parts) - 1:
-            self.pipeline.release(self.pipeline.stage)
+        if ends_stage:
+            pipeline.release(finished)
         sums = self.sums[part.b]
         first = (part.block * sums.groups + part.column // FRAGMENT_COLUMNS) * 4
         with unrolled("i", recent.count) as i:
@@ -143,30 +187,29 @@ class ScaledMainLoop:
 
     def _factors(self, part: _Part, scales: StagedScales) -> Callable[[Expr], Expr]:
         """The product of both scales, for each of a lane's short sums."""
-        thread, down, across = self.thread, scales.sides[0], scales.sides[1 + part.b]
+        thread, down, span = self.thread, scales.sides[0], scales.sides[1 + part.b].span
 
         def read(side: int, entry: Expr, count: int = 1) -> list[Expr]:
             at = scales.address(thread, self.pipeline.stage, part.slab, scales.first(side) + entry)
             return [tirx.reinterpret("float32", word) for word in load_words("shared", at, 4 * count)]
 
+        sync_warp()  # or ptxas waits for these loads between the part's first two instructions
         row = self.first_row + part.block * WGMMA_ROWS + thread.warp % 4 * FRAGMENT_ROWS
         entries = [row + thread.lane // 4 + half for half in (0, 8)] if down.span == 1 else [row // down.span]
-        rows = [read(0, entry)[0] for entry in entries]
-        first, each_own = part.column // across.span, across.span == 1
-        run = 2 if each_own else 1  # a lane has two neighbouring columns of every eight
-        runs = (part.column + self.width - 1) // max(across.span, FRAGMENT_COLUMNS) + 1
-        runs -= part.column // max(across.span, FRAGMENT_COLUMNS)
+        rows, first = [read(0, entry)[0] for entry in entries], part.column // span
+        # A lane has two neighbouring columns of every eight.
+        run, stride = (2, FRAGMENT_COLUMNS) if span == 1 else (1, span)
+        runs = (part.column + self.width - 1) // stride - part.column // stride + 1
         factors = registers("factors", runs * run * len(rows), "float32")
         with unrolled("run", runs) as index:
-            entry = first + (index * FRAGMENT_COLUMNS + thread.lane % 4 * 2 if each_own else index)
+            entry = first + (index * FRAGMENT_COLUMNS + thread.lane % 4 * 2 if span == 1 else index)
             for place, of_column in enumerate(read(1 + part.b, entry, run)):
                 for half, of_row in enumerate(rows):
                     assign(found := factors[(index * run + place) * len(rows) + half], of_row * of_column)
                     settle(found)
 
         def factor(i: Expr) -> Expr:
-            group = i // 4
-            shared = (part.column + group * FRAGMENT_COLUMNS) // across.span - first
-            return factors[(group * 2 + i % 2 if each_own else shared) * len(rows) + i // 2 % len(rows)]
+            shared = (part.column + i // 4 * FRAGMENT_COLUMNS) // span - first
+            return factors[(i // 4 * 2 + i % 2 if span == 1 else shared) * len(rows) + i // 2 % len(rows)]
 
         return factor

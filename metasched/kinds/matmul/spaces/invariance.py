@@ -26,8 +26,10 @@ def _invariant_space(workload: Matmul, target: Target) -> str:
         return "hopper_packed"
     if workload.weights and (target.kind == "cpu" or target.sm >= 80):
         return "cpu_decode" if target.kind == "cpu" else "decode"
-    if workload.scaling == "row" and target.arch == "sm_90a":
-        return "hopper_row_scaled"
+    if workload.scaling != "tensor" and target.arch == "sm_90a":
+        return "hopper_row_scaled" if workload.scaling == "row" else "hopper_scaled"
+    if workload.scaling != "tensor" and target.sm >= 89:
+        return "mma_scaled"
     if workload.quantized:
         return "cpu_packed_scaled" if target.kind == "cpu" else "cuda_cores_quantized"
     if target.kind == "cpu":

@@ -1,5 +1,6 @@
 """Assembles a `cp.async` kernel: a block for each tile, whose warps all load and multiply."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from metasched.codegen.ampere.fma import FmaOrder, WarpFma
@@ -19,13 +20,16 @@ from metasched.kinds.matmul.spaces.gpu import epilogue_of, parameters_of
 from metasched.runtime.artifact import WORKSPACE
 from metasched.spaces.base import Program
 
+# Makes another warp of the plain one, for the warp's own part of the tile. It may read global memory.
+Adapter = Callable[[WarpMma, Ring, Tile], WarpMma]
 
-def async_copy_program(plan: Plan, name: str) -> Program:
+
+def async_copy_program(plan: Plan, name: str, adapt: Adapter | None = None) -> Program:
     def body(thread: Thread) -> None:
         with tile_of_block(
             plan.order, (plan.tile_m, plan.tile_n), thread, thread.rows(plan.workload.m), bool(plan.exchange)
         ) as tile:
-            _compute(plan, thread, tile)
+            _compute(plan, thread, tile, adapt)
 
     grid = Grid(
         plan.blocks,
@@ -39,7 +43,7 @@ def async_copy_program(plan: Plan, name: str) -> Program:
     return Program(functions, "tirx", workspace_bytes=plan.workspace_bytes)
 
 
-def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
+def _compute(plan: Plan, thread: Thread, tile: Tile, adapt: Adapter | None) -> None:
     corner = (
         thread.warp // plan.warps_across * plan.warp_rows,
         thread.warp % plan.warps_across * plan.warp_columns,
@@ -61,9 +65,10 @@ def _compute(plan: Plan, thread: Thread, tile: Tile) -> None:
     )
     ring = Ring(thread, plan.stage, plan.stages, steps, loaders, first_step)
     output = Output(epilogue_of(plan.workload), thread, False, plan.reach)
-    (_on_tensor_cores if plan.tensor_cores else _on_cuda_cores)(
-        plan, ring, corner, output, tile.moved(*corner)
-    )
+    if plan.tensor_cores:
+        _on_tensor_cores(plan, ring, corner, output, tile.moved(*corner), adapt)
+    else:
+        _on_cuda_cores(plan, ring, corner, output, tile.moved(*corner))
 
 
 def _on_cuda_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
@@ -75,9 +80,12 @@ def _on_cuda_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Ou
         warp.store(output, mine)
 
 
-def _on_tensor_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
+def _on_tensor_cores(
+    plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile, adapt: Adapter | None
+) -> None:
     warp = _warp_mma(plan, ring.thread.lane, corner)
     await_previous_kernel(plan.pdl)
+    warp = adapt(warp, ring, mine) if adapt else warp
     (multiply_overlapped if plan.overlap else multiply_stages)(ring, warp)
     with _completed(plan, ring.thread, warp.sums.values):
         finished = warp.sums.finished(output, mine)

@@ -8,9 +8,12 @@ from metasched.kinds.matmul.spaces.cpu_dot import CpuDot
 from metasched.kinds.matmul.spaces.cpu_packed import CpuPacked
 from metasched.kinds.matmul.spaces.cuda_cores import CudaCores
 from metasched.kinds.matmul.spaces.hopper import Hopper
+from metasched.kinds.matmul.spaces.quantized.block import HopperScaled
 from metasched.kinds.matmul.spaces.quantized.cpu_decode import CpuDecode
 from metasched.kinds.matmul.spaces.quantized.decode import Decode
 from metasched.kinds.matmul.spaces.quantized.hopper_packed import HopperPacked
+from metasched.kinds.matmul.spaces.quantized.mma_scaled import MmaScaled
+from metasched.kinds.matmul.spaces.quantized.rounded import HopperRounded
 from metasched.kinds.matmul.spaces.quantized.unpacked import HopperUnpacked, MmaUnpacked
 from metasched.spaces.base import Space
 from metasched.target import Target
@@ -62,6 +65,9 @@ QUANTIZED_SPACES: tuple[Space, ...] = (
     HopperUnpacked(),
     MmaUnpacked(),
     HopperRowScaled(),
+    HopperScaled(),
+    HopperRounded(),
+    MmaScaled(),
     CudaCoresQuantized(),
     CpuDecode(),
     CpuPackedScaled(),
