@@ -222,6 +222,15 @@ def drawn_rounding():
                 yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
 
 
+def drawn_fusions():
+    fields = {"m": 4, "n": 1800, "k": 1024, "layout": "nt", "dtype": "bf16", "min_m": 1}
+    fields |= {"gate": "silu", "norm": 1e-5, "constant": True}
+    for space in ("hopper", "gemv", "cuda_cores", *CPU_SPACES):
+        name = "haswell" if space in CPU_SPACES else "sm_90a"
+        for drawn in draw_kernels(space, Matmul(**fields), TARGETS[name], 0, 5 if space == "hopper" else 1):
+            yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
+
+
 def drawn_functions():
     for function, name in itertools.product(FUNCTIONS, ("haswell", "sm_90a")):
         entry = {"function": function, "target": name}
@@ -236,7 +245,7 @@ def drawn_functions():
 
 
 def record_new_traits():
-    drawn = [*drawn_functions(), *drawn_quantized(), *drawn_unpacked(), *drawn_rounding()]
+    drawn = [*drawn_functions(), *drawn_quantized(), *drawn_fusions(), *drawn_unpacked(), *drawn_rounding()]
     for space in (*GPU_SPACES, *CPU_SPACES):
         drawn += drawn_products(space, GPUS if space in GPU_SPACES else CPUS, 80 if space == "hopper" else 32)
     random.Random(0).shuffle(drawn)
