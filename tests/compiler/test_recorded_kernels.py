@@ -24,12 +24,12 @@ from folders import DATA
 from quantized import WEIGHT_FORMATS, ragged_k
 
 import metasched
-from metasched import Database, Matmul, Status, Target
+from metasched import Database, Experts, GroupedMatmul, Matmul, Status, Target
 from metasched.compiler.builder import Builder
 from metasched.records import Measurement
 from metasched.spaces import SPACES
 from metasched.target import generic_gpu
-from metasched.workload import as_workload
+from metasched.workload import as_workload, workload_from_description
 from metasched.workload.formats import format_of
 
 RECORDED = DATA / "recorded_kernels.jsonl"
@@ -49,6 +49,8 @@ ENTRIES = [json.loads(line) for line in RECORDED.read_text().splitlines()]
 
 
 def workload_of(entry):
+    if "routed" in entry:
+        return workload_from_description(entry["routed"])
     if "function" not in entry:
         return Matmul(**entry["matmul"])
     found = getattr(tir_functions, entry["function"])
@@ -158,6 +160,9 @@ def traits(entry):
     if "function" in entry:
         return {(space, entry["function"], entry["target"])}
     workload, decisions = workload_of(entry), entry["decisions"]
+    if "routed" in entry:
+        paths = {name for name in ("gather", "direct", "pingpong", "skew") if decisions.get(name)}
+        return {(space, trait) for trait in (workload.kind, workload.layout, bool(workload.scaling), *paths)}
     if workload.quantized:
         own = workload.weights if "decode" in space else bool(workload.weights)
         paths = {(name, decisions[name]) for name in decisions.keys() & {"ahead", "panel", "lean"}}
@@ -231,6 +236,24 @@ def drawn_fusions():
             yield {"matmul": fields, "target": name, "space": space, "decisions": drawn.decisions}
 
 
+def drawn_routed():
+    for workload in (
+        Experts(range(1, 401), 520, 200, 5, 2, "bf16"),
+        Experts(2, 264, 72, 9, 3, "f16", "gpt-oss", layout="nn", interleaved=True, bias=True),
+        Experts(40, 160, 96, 5, 2, "bf16", weights="mxfp4"),
+        Experts(70, 384, 192, 3, 2, "bf16", weights="fp8:b128", scaling="block"),
+        GroupedMatmul(range(1, 4001), 520, 1032, 9, "bf16"),
+        GroupedMatmul(300, 264, 136, 37, "bf16", layout="tn"),
+        GroupedMatmul(90, 136, 400, 3, "fp8", scaling="block"),
+        GroupedMatmul(9, 37, 21, 3),
+    ):
+        for (space, each), name in itertools.product(SPACES.items(), ("sm_90a", "haswell")):
+            if each.suits(workload) and each.share(workload, TARGETS[name]):
+                entry = {"routed": workload.describe(defaults=False), "target": name, "space": space}
+                for drawn in draw_kernels(space, workload, TARGETS[name], 0, 4):
+                    yield entry | {"decisions": drawn.decisions}
+
+
 def drawn_functions():
     for function, name in itertools.product(FUNCTIONS, ("haswell", "sm_90a")):
         entry = {"function": function, "target": name}
@@ -246,6 +269,7 @@ def drawn_functions():
 
 def record_new_traits():
     drawn = [*drawn_functions(), *drawn_quantized(), *drawn_fusions(), *drawn_unpacked(), *drawn_rounding()]
+    drawn += drawn_routed()
     for space in (*GPU_SPACES, *CPU_SPACES):
         drawn += drawn_products(space, GPUS if space in GPU_SPACES else CPUS, 80 if space == "hopper" else 32)
     random.Random(0).shuffle(drawn)
