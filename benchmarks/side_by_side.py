@@ -16,7 +16,7 @@ import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.connection import wait
 
-_FOLDER = "BENCHMARK_LOCKS"
+FOLDER = "BENCHMARK_LOCKS"
 _autotuning_ends = math.inf
 
 
@@ -27,7 +27,7 @@ class OutOfTime(BaseException):
 @contextmanager
 def lock(name):
     """Among the rows. The system releases it if its process is killed."""
-    with open(os.path.join(os.environ[_FOLDER], name), "a") as file:
+    with open(os.path.join(os.environ[FOLDER], name), "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
@@ -45,7 +45,7 @@ def autotuning_until(deadline):
         _autotuning_ends = math.inf
 
 
-def _alone_on_the_gpu(owner, name, times=lambda *_: True):
+def alone_on_the_gpu(owner, name, times=lambda *_: True):
     function = getattr(owner, name)
 
     @functools.wraps(function)
@@ -58,16 +58,20 @@ def _alone_on_the_gpu(owner, name, times=lambda *_: True):
     setattr(owner, name, in_turn)
 
 
+def uses_the_gpu(worker, method, *arguments):
+    return method in ("screen", "enter", "race")
+
+
 def _serve(row, connection):
     from torch._inductor.runtime.benchmarking import benchmarker
 
     from metasched.torch.inductor import attention, choosing
     from metasched.workers.worker import Worker
 
-    _alone_on_the_gpu(benchmarker, "benchmark_gpu")
-    _alone_on_the_gpu(attention, "compare")
-    _alone_on_the_gpu(choosing, "saving")
-    _alone_on_the_gpu(Worker, "follow_up", lambda _, method, *rest: method in ("screen", "enter", "race"))
+    alone_on_the_gpu(benchmarker, "benchmark_gpu")
+    alone_on_the_gpu(attention, "compare")
+    alone_on_the_gpu(choosing, "saving")
+    alone_on_the_gpu(Worker, "follow_up", uses_the_gpu)
     try:
         steps = row()
         if (line := next(steps)) is None:
@@ -93,7 +97,7 @@ def run(rows, assistants, deadline):
     `assistants` are started as rows are, but serve the rows and have no line.
     """
     context, waiting, ready = multiprocessing.get_context("spawn"), {}, {}
-    with tempfile.TemporaryDirectory() as os.environ[_FOLDER], ExitStack() as started:
+    with tempfile.TemporaryDirectory() as os.environ[FOLDER], ExitStack() as started:
         for name, row in (*rows.items(), *((None, each) for each in assistants)):
             mine, theirs = context.Pipe()
             (process := context.Process(target=_serve, args=(row, theirs))).start()

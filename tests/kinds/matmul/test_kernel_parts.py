@@ -64,6 +64,16 @@ CASES = {
         half(17, 300, 1000, accumulate=True),
         {"global_split": 5, "overlap": 1, "staging": 1},
     ),
+    "wide store": (
+        "hopper",
+        half(500, 200, 128, batch=2, epilogue="bias+gelu"),
+        {"swap": 1, "consumers": 2, "tile_columns": 168, "staging": 2, "store_columns": 56, "wide_store": 1},
+    ),
+    "wide store of split sums": (
+        "hopper",
+        half(37, 204, 900, min_m=1, accumulate=True),
+        {"swap": 1, "tile_columns": 40, "split_k": 3, "push": 1, "wide_store": 1},
+    ),
     "transposed store": (
         "hopper",
         half(500, 200, 128, batch=2, epilogue="bias+gelu"),

@@ -57,6 +57,7 @@ class Decided:
     block_copy: int = 0  # the copy kernel transposes blocks in registers
     global_split: int = 1  # clusters that each sum a part of K, and add up through the workspace
     preload: int = 0  # stages that get their constant weights while the previous kernel still runs
+    wide_store: int = 0  # with `swap`, whole sectors of C are written from registers, and whole lines by TMA
 
     @property
     def extents(self) -> tuple[int, int]:

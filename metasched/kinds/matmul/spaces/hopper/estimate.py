@@ -94,9 +94,10 @@ def _slab_cycles(plan: Plan, neighbours: int) -> float:
 def _store_cycles(plan: Plan) -> float:
     workload = plan.workload
     elements = min(plan.tile_m, plan.extents[0]) * min(plan.tile_n, plan.extents[1])
-    rate = _DIRECT_RATE / (1 + plan.swap)
+    rate = _DIRECT_RATE / (1 + plan.swap - plan.wide_store)
     if plan.staging:
-        rate = _STAGED_RATE * (0.4 if plan.swap else min(1, plan.store_row_bytes / ROW_BYTES)) ** 0.5
+        filled = (1 if plan.wide_store else 0.4) if plan.swap else min(1, plan.store_row_bytes / ROW_BYTES)
+        rate = _STAGED_RATE * filled**0.5
     instructions = sum(2 if step.exact else 14 for step in workload.steps) + 8 * bool(workload.gate)
     storing = 100 + elements * (workload.out_type.size / rate + instructions / 128)
     if plan.split_k == 1:

@@ -1,6 +1,7 @@
 """Assembles the Hopper kernel: one warp loads, and the warpgroups before it multiply and store."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -29,12 +30,14 @@ from metasched.codegen.hopper.pipeline import WARPGROUP, Pipeline, barrier_bytes
 from metasched.codegen.hopper.split_k import PulledSum, PushedSum
 from metasched.codegen.hopper.tma import L2Prefetcher, TmaLoader, evict_first_policy, input_map, output_map
 from metasched.codegen.hopper.wgmma import MainLoop, PairedOperand, Promotion, SharedOperand
-from metasched.codegen.output import Epilogue, Output
+from metasched.codegen.output import Epilogue, Output, can_turn
+from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stores import (
     OUTPUT_MAP,
     TRANSPOSED_ROW_BYTES,
     StagedStore,
     TransposedStore,
+    WideTransposedStore,
     store_directly,
     tma_can_store,
 )
@@ -83,7 +86,7 @@ class Block:
         }
         if plan.staging and tma_can_store(c):
             box = (
-                (TRANSPOSED_ROW_BYTES, plan.store_columns)
+                (ROW_BYTES if plan.stores_wide else TRANSPOSED_ROW_BYTES, plan.store_columns)
                 if plan.swap
                 else (plan.store_row_bytes, FRAGMENT_ROWS)
             )
@@ -170,7 +173,8 @@ class Block:
         """What the other warps of the producer's warpgroup do."""
 
     def _epilogue(self) -> Epilogue:
-        return epilogue_of(self.plan.workload)
+        epilogue = epilogue_of(self.plan.workload)
+        return replace(epilogue, turned=self.plan.stores_wide and can_turn(epilogue.c))
 
     def _loader(self) -> TmaLoader:
         return TmaLoader(self.thread, self.plan.stage, [load for load, _ in self.plan.loads])
@@ -270,7 +274,8 @@ class Block:
         memory = self.thread.shared + u32(plan.staging_offset)
         policy = evict_first_policy() if plan.stream_output else None
         if plan.swap:
-            return TransposedStore(output, memory, plan.store_columns, plan.staging, policy)
+            store = WideTransposedStore if plan.stores_wide else TransposedStore
+            return store(output, memory, plan.store_columns, plan.staging, policy)
         return StagedStore(output, memory, plan.tile_n, plan.staging, True, policy, plan.store_row_bytes)
 
 

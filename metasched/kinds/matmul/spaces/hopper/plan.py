@@ -71,6 +71,10 @@ class Plan(Decided):
         return rule(self.workload.operands["c"], self.tile_n)
 
     @property
+    def stores_wide(self) -> bool:
+        return bool(self.wide_store)
+
+    @property
     def store_row_bytes(self) -> int:
         """The width of a staging buffer; 0 if this tile suits none."""
         dtype = self.workload.out_type
@@ -158,6 +162,8 @@ class Plan(Decided):
             return "this output cannot be staged"
         if self.store_columns and self.store_columns != self.special_store_columns:
             return "these staging buffers do not suit the tile"
+        if self.wide_store and not self.swap:
+            return "only a swapped tile is transposed on its way out"
         if self.lookahead and not 0 < self.prefetch < self.steps // self.parts:
             return "there is nothing to look ahead to"
         if self.skew and (self.layout.per_tile != 2 or not self.skew + 1 < self.stages < self.steps):

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import ClassVar
 
 from metasched.codegen.inputs import Inputs
+from metasched.codegen.output import can_turn
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stores import tma_can_store
 from metasched.codegen.tile_scheduler import group_choices
@@ -35,7 +36,7 @@ class Hopper(Space):
     fuses: ClassVar[tuple[str, ...]] = ("norm", "gate")
     defaults: ClassVar[Decisions] = dict.fromkeys(
         ("stream_k", "push", "trim", "early", "lean_epilogue", "store_columns", "block_copy", "preload"), 0
-    ) | {"global_split": 1}
+    ) | {"global_split": 1, "wide_store": 0}
 
     def share(self, workload: Matmul, target: Target) -> float:
         dtype = workload.product_type
@@ -145,6 +146,8 @@ def sketch_of(plan: Plan, weight: float) -> Sketch:
     if plan.staging and tma_can_store(workload.operands["c"]):
         # A line that two tiles share would go to memory half written.
         choices["stream_output"] = {0: 1.0, 1: 1.0 if workload.operands["c"].rows_aligned(ROW_BYTES) else 0.1}
+    if plan.swap and not plan.stores_wide and can_turn(workload.operands["c"]):
+        choices["wide_store"] = {0: 0.3, 1: 1.0}
     if plan.layout.per_tile == 2 and order.count > plan.clusters and not plan.exchange:
         choices["skew"] = evenly(skew for skew in (0, 1, 2) if not replace(plan, skew=skew).obstacle())
     if plan.promote and not order_is_fixed(workload):

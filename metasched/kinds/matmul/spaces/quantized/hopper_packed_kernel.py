@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from metasched.codegen.emit import Expr, u32
+from metasched.codegen.emit import Expr
 from metasched.codegen.fragments import Fragments
 from metasched.codegen.hopper.packed import (
     MOST_CODE_BYTES,
@@ -12,12 +12,10 @@ from metasched.codegen.hopper.packed import (
     PackedStage,
     decoding_registers,
 )
-from metasched.codegen.hopper.tma import TmaLoad, TmaLoader, evict_first_policy, output_map
+from metasched.codegen.hopper.tma import TmaLoad, TmaLoader
 from metasched.codegen.hopper.wgmma import MainLoop
-from metasched.codegen.output import Epilogue, Output, can_turn
 from metasched.codegen.packed_fragments import MMA_K
-from metasched.codegen.shared_tile import ROW_BYTES, SharedTile
-from metasched.codegen.stores import OUTPUT_MAP, StagedStore, WideTransposedStore
+from metasched.codegen.shared_tile import SharedTile
 from metasched.codegen.tile_scheduler import Tiling, Work
 from metasched.kinds.matmul.spaces.gpu import weights_of
 from metasched.kinds.matmul.spaces.hopper.kernel import Block
@@ -29,6 +27,10 @@ from metasched.workload.formats import WeightFormat, format_of
 @dataclass(frozen=True)
 class PackedPlan(Plan):
     depth: int = 2  # the 16s of K that are decoded, and then given to the tensor cores together
+
+    @property
+    def stores_wide(self) -> bool:
+        return True
 
     @property
     def form(self) -> WeightFormat:
@@ -85,23 +87,7 @@ class PackedBlock(Block):
     @staticmethod
     def tensor_maps(plan: Plan) -> dict[str, TensorMap]:
         assert isinstance(plan, PackedPlan)
-        maps = plan.stage.weight_maps(plan.l2_promotion) | Block.tensor_maps(plan)
-        if plan.staging:
-            c, box = plan.workload.operands["c"], (ROW_BYTES, plan.store_columns)
-            maps[OUTPUT_MAP] = output_map(c, plan.tile_n, bool(plan.workload.min_m), box)
-        return maps
-
-    def _epilogue(self) -> Epilogue:
-        epilogue = super()._epilogue()
-        return replace(epilogue, turned=can_turn(epilogue.c))
-
-    def _staged_store(self, output: Output) -> StagedStore | None:
-        plan = self.plan
-        if not plan.staging:
-            return None
-        memory = self.thread.shared + u32(plan.staging_offset)
-        policy = evict_first_policy() if plan.stream_output else None
-        return WideTransposedStore(output, memory, plan.store_columns, plan.staging, policy)
+        return plan.stage.weight_maps(plan.l2_promotion) | Block.tensor_maps(plan)
 
     def _loader(self) -> TmaLoader:
         plan = self.plan
