@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from metasched.baselines import baselines_of
 from metasched.errors import TuningError
@@ -21,15 +21,32 @@ from metasched.tuning.task import TuningTask
 
 if TYPE_CHECKING:
     from metasched.strategies import TuneContext
-    from metasched.tuning.search import Search
+    from metasched.tuning.search import Batch, Search
 
 log = logging.getLogger("metasched")
+T = TypeVar("T")
+
+
+def _in_background(name: str, work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not hold up an exit."""
+    done: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return done
 
 
 class Job:
     def __init__(self, task: TuningTask, options: SearchOptions, report: Callable[[Progress], None]) -> None:
         self.task, self._options, self._report = task, options, report
         self._context: TuneContext | None = None
+        self._ahead: Future[Batch] | None = None
+        self.meanwhile: Callable[[], object] = lambda: None  # called whenever a batch is with the builders
         self.search: Search | None = None
         self.stopped_by: StopReason = "trials"
         self.elapsed = 0.0
@@ -51,19 +68,65 @@ class Job:
         task.runners.warm_up()
         task.builders.warm_up(trials - self.trials)
         with self._warming_gpu() as warm:
-            from metasched.strategies import TuneContext
             from metasched.tuning.history import history
             from metasched.tuning.search import Search
 
-            if self._context is None or self.search is None:
-                self._context = TuneContext.create(
-                    task.workload, task.target, options.spaces, options.threads, options.seed
-                )
-                self.search = Search(task, self._report)
+            def while_building() -> None:
+                self.meanwhile()
+                warm()
+
+            self.search = self.search or Search(task, self._report)
             strategy, batch = options.strategy_for(task.workload, task.target, task.builders.size)
-            strategy.initialize(replace(self._context, history=history(task) if strategy.learns else ()))
-            self.stopped_by = self.search.run(strategy, trials, batch, deadline, warm)
+            if ahead := self._ahead:
+                self._ahead = None
+                self.search.run_batch(ahead.result(), strategy.name, deadline, while_building)
+            if self.trials < trials:
+                strategy.initialize(
+                    replace(self._shared_context(), history=history(task) if strategy.learns else ())
+                )
+                self.stopped_by = self.search.run(strategy, trials, batch, deadline, while_building)
         self.elapsed += monotonic() - start
+
+    def _shared_context(self) -> "TuneContext":
+        from metasched.strategies import TuneContext
+
+        task, options = self.task, self._options
+        self._context = self._context or TuneContext.create(
+            task.workload, task.target, options.spaces, options.threads, options.seed
+        )
+        return self._context
+
+    def draw_ahead(self, trials: int) -> None:
+        """Samples and builds a first batch in the background, while another job has the GPU.
+
+        A CPU has no cores to spare for that, and a user's strategy or space may not expect a thread.
+        """
+        from metasched.strategies import SearchStrategy
+        from metasched.tuning.history import history
+        from metasched.tuning.search import Batch
+
+        task, options = self.task, self._options
+        built_in = not (options.own_spaces or isinstance(options.strategy, SearchStrategy))
+        if task.target.kind == "cpu" or not built_in or self._ahead or self.search or self.trials:
+            return
+        strategy, batch = options.strategy_for(task.workload, task.target, task.builders.size)
+        past = history(task) if strategy.learns else ()
+
+        def draw() -> Batch:
+            strategy.initialize(replace(self._shared_context(), history=past))
+            strategy.pre_tuning(trials, batch, frozenset(), 0)
+            candidates = strategy.generate_measure_candidates() or []
+            strategy.post_tuning()
+            return Batch(candidates, [task.build(each.space.name, each.decisions) for each in candidates])
+
+        self._ahead = _in_background("metasched-ahead", draw)
+
+    def drop_batch(self) -> None:
+        """For a job that was drawn ahead, and then not reached."""
+        if self._ahead and not self._ahead.exception():
+            for build in self._ahead.result().builds:
+                build.cancel()
+        self._ahead = None
 
     @contextmanager
     def _warming_gpu(self) -> Iterator[Callable[[], object]]:
@@ -73,21 +136,16 @@ class Job:
         if self.task.target.kind == "cpu" or self.search:
             yield lambda: None
             return
-        done: Future[object] = Future()
 
-        def warm() -> None:
-            try:
-                self.task.prepare()
-                done.set_result((library := self.task.library()) and vendor_calls(self.task, library))
-            except BaseException as error:
-                done.set_exception(error)
+        def warm() -> object:
+            self.task.prepare()
+            return (library := self.task.library()) and vendor_calls(self.task, library)
 
-        thread = threading.Thread(target=warm, name="metasched-warm", daemon=True)
-        thread.start()
+        done = _in_background("metasched-warm", warm)
         try:
             yield done.result
         except Exception:
-            thread.join()  # the next job must find the runner free
+            wait([done])  # the next job must find the runner free
             raise
         done.result()
 

@@ -1,8 +1,10 @@
 """Shares one time budget among many workloads."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from time import monotonic
 
 from metasched.errors import MachineError, TuningError
@@ -63,6 +65,31 @@ class _Standing:
         return False, self.count * best * (self.recent_gain + (0.5 + 8 * behind) / self.trials)
 
 
+class _Line:
+    """Jobs with their counts. While one is measured, the next prepares its first `trials`."""
+
+    def __init__(self, jobs: Iterable[tuple[Job, int]], trials: Callable[[Job], int]) -> None:
+        self._jobs, self._trials = iter(jobs), trials
+        self._next: tuple[Job, int] | None = None
+        self._prepared: list[Job] = []
+
+    def take(self) -> tuple[Job, int] | None:
+        taken, self._next = self._next or next(self._jobs, None), None
+        if taken:
+            taken[0].meanwhile = self._look_ahead
+        return taken
+
+    def _look_ahead(self) -> None:
+        if self._next is None and (found := next(self._jobs, None)):
+            self._next = found
+            self._prepared.append(found[0])
+            found[0].draw_ahead(self._trials(found[0]))
+
+    def close(self) -> None:
+        for job in self._prepared:
+            job.drop_batch()
+
+
 def share_budget(
     jobs: Mapping[Job, int], trials: int, deadline: float, fresh: Iterable[tuple[Job, int]] = ()
 ) -> dict[Job, Outcome]:
@@ -76,13 +103,18 @@ def share_budget(
     when the one before it has begun, so that those which are never reached cost nothing.
     """
     if math.isinf(deadline):
-        return {job: _conclude(job, trials) for job in {**jobs, **dict(fresh)}}
+        with closing(_Line(chain(jobs.items(), fresh), lambda _: trials)) as line:
+            return {job: _conclude(job, trials) for job, _ in iter(line.take, None)}
+    with closing(_Line(fresh, lambda job: min(trials, _TRIALS_A_TURN[job.task.target.kind]))) as line:
+        return _take_turns(jobs, trials, deadline, line)
+
+
+def _take_turns(jobs: Mapping[Job, int], trials: int, deadline: float, fresh: _Line) -> dict[Job, Outcome]:
     most_for_races = (deadline - monotonic()) / 2
     outcomes = {job: _conclude(job) for job in jobs if job.trials >= trials}
     waiting = [_Standing(job, count) for job, count in jobs.items() if job not in outcomes]
-    fresh = iter(fresh)
     while True:
-        if all(each.trials for each in waiting) and (drawn := next(fresh, None)):
+        if all(each.trials for each in waiting) and (drawn := fresh.take()):
             waiting.append(_Standing(*drawn))
         if not waiting:
             break

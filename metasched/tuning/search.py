@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from metasched.records import Baseline, Measurement, Record, Status
 from metasched.runtime.artifact import Artifact
@@ -18,6 +18,13 @@ from metasched.tuning.task import TuningTask
 _EMPTY_SLOTS = 16
 # Out of time and with no working kernel yet, a search tries this many more.
 _LAST_CHANCES = 8
+
+
+class Batch(NamedTuple):
+    """Candidates that were drawn, and sent to the builders, before their search began."""
+
+    candidates: Sequence[Candidate]
+    builds: Sequence[Future[Artifact]]
 
 
 class Search:
@@ -69,6 +76,10 @@ class Search:
                 return "exhausted"
         return "trials"
 
+    def run_batch(self, drawn: Batch, strategy: str, deadline: float, warm: Callable[[], object]) -> None:
+        self._warm, self._deadline = warm, deadline
+        self._measure_built(*drawn, strategy)
+
     def _out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline and (
             self._best is not None or self._one_works or self.new_trials >= _LAST_CHANCES
@@ -78,25 +89,29 @@ class Search:
         """Those of the first candidates, if time runs out."""
         task, results = self._task, list[Measurement]()
         # A GPU is timed while the builders go on. A CPU kernel needs their cores, so they take turns.
-        overlap = task.target.kind == "cuda"
-        group = max(1, len(candidates)) if overlap else 2 * task.builders.size + 2
+        group = max(1, len(candidates)) if task.target.kind == "cuda" else 2 * task.builders.size + 2
         for first in range(0, len(candidates), group):
             chosen = candidates[first : first + group]
             builds = [task.build(candidate.space.name, candidate.decisions) for candidate in chosen]
-            try:
-                if overlap:
-                    self._warm()
-                    task.prepare()
-                else:
-                    wait(builds)
-                self._time_baseline()
-                results += self._screen(chosen, builds, strategy)
-            finally:
-                for build in builds:
-                    build.cancel()
+            results += self._measure_built(chosen, builds, strategy)
             if self._out_of_time():
                 break
         return results
+
+    def _measure_built(
+        self, candidates: Sequence[Candidate], builds: Sequence[Future[Artifact]], strategy: str
+    ) -> list[Measurement]:
+        try:
+            if self._task.target.kind == "cuda":
+                self._warm()
+                self._task.prepare()
+            else:
+                wait(builds)
+            self._time_baseline()
+            return self._screen(candidates, builds, strategy)
+        finally:
+            for build in builds:
+                build.cancel()
 
     def _screen(
         self, candidates: Sequence[Candidate], builds: Sequence[Future[Artifact]], strategy: str

@@ -17,7 +17,9 @@ class ScriptedJob:
     """Stores trials whose times follow a script. On the test's clock, 8 trials take a second."""
 
     def __init__(self, database, target, workload, milliseconds_at, clock):
-        self.task = SimpleNamespace(database=database, workload=workload, target=target)
+        self.task = SimpleNamespace(
+            longest_race=math.inf, database=database, workload=workload, target=target
+        )
         self.task.fastest_trials = lambda count: database.fastest_trials(workload, target, count)
         self.milliseconds_at, self.clock = milliseconds_at, clock
         self.trials, self.search, self.stopped_by = 0, None, "trials"
