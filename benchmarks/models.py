@@ -14,6 +14,7 @@ import os
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -96,7 +97,7 @@ def backend_options(graphs=1):
     return {"db": OPTIONS.db, "autotune": True, "time": FOR_A_GRAPH * OPTIONS.seconds / graphs}
 
 
-def against_inductor(model, forward, then=lambda model, output: output, backward=False):
+def against_inductor(model, forward, then=lambda model, output: output, backward=False, expected=None):
     """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table.
 
     Such a row runs in two processes. The second compiles Inductor's graphs, and times them when it is asked.
@@ -116,9 +117,11 @@ def against_inductor(model, forward, then=lambda model, output: output, backward
         OPTIONS.partner.send(name)
         return OPTIONS.partner.recv()
 
-    expected, timers, errors = step(forward).clone(), {}, {}
-    if not backward:
-        laid_out(model, forward)
+    timers, errors = {}, {}
+    if expected is None:
+        expected = step(forward).clone()
+        if not backward:
+            laid_out(model, forward)
     if OPTIONS.is_rival:
         try:
             prepare("default")
@@ -177,6 +180,25 @@ def decode(sequences):
             f"; {read / rate / seconds:.0%} of the memory floor's speed, at the card's {rate / 1e12:.2f} TB/s"
         )
     yield words
+
+
+def decode_rounded(weights):
+    """Against bfloat16 under Inductor. The output layer stays in bfloat16."""
+    forward, _ = decode_step(model := llama(), 1)
+    if OPTIONS.is_rival:
+        yield (yield from against_inductor(model, forward))[1]
+    ours = optimize(copy.deepcopy(model), weights=weights, db=OPTIONS.db)
+
+    # The same rounded weights under eager PyTorch tell a kernel's fault from what rounding changes.
+    def decode_weight(name):
+        decoded = ours.get_submodule(name).weight.dequantize(torch.bfloat16)
+        model.get_submodule(name).weight.detach().copy_(decoded)
+
+    with ThreadPoolExecutor(usable_cpus()) as threads, torch.no_grad():
+        list(threads.map(decode_weight, [each.name for each in report(ours).layers]))
+        expected = forward(model)
+    say(f"{len(report(ours).layers)} layers are rounded")
+    yield (yield from against_inductor(ours, forward, expected=expected))[1]
 
 
 def forward_pass(model, *shape, **options):
@@ -287,6 +309,7 @@ def real_model(name, generates, batch):
 GPU_ROWS = {
     "decode-1": partial(decode, 1),
     "decode-16": partial(decode, 16),
+    "decode-int4": partial(decode_rounded, "int4:g128"),
     "prefill": prefill,
     "bert": bert,
     "gpt2": gpt2,
@@ -295,8 +318,8 @@ GPU_ROWS = {
     "generate-eager": generate_eagerly,
     "every-length": every_length,
 }
-AGAINST_INDUCTOR = ("decode-1", "decode-16", "prefill", "bert", "gpt2", "lora")
-DECODING = ("decode-1", "decode-16", "generate-static")
+AGAINST_INDUCTOR = ("decode-1", "decode-16", "decode-int4", "prefill", "bert", "gpt2", "lora")
+DECODING = ("decode-1", "decode-16", "decode-int4", "generate-static")
 CPU_ROWS = {
     f"{short}-{batch}": partial(real_model, name, generates, batch)
     for short, name, generates in [
