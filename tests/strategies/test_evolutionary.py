@@ -196,7 +196,8 @@ def test_trees_predict_what_xgboost_does_and_add_up(tmp_path):
 
 
 def test_a_first_batch_tries_both_ways_to_cut_few_tiles_through_the_workspace():
-    few = TuneContext.create(Matmul(512, 512, 16384, dtype="bf16", layout="nt"), HOPPER, ["hopper"])
+    """At such sizes they measure within a few percent of each other."""
+    few = TuneContext.create(Matmul(768, 896, 12288, dtype="bf16", layout="nt"), HOPPER, ["hopper"])
     batch = search(Evolutionary(exploration=0), few, 28, timer=lambda _: 1.0, batch=28)
     for name, off in (("global_split", 1), ("stream_k", 0)):
         assert any(each.decisions[name] > off for each in batch), name

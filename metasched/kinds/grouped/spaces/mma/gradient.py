@@ -37,6 +37,7 @@ from metasched.spaces.base import Program, Sketch, Space
 from metasched.spaces.sampling_weights import favour_fastest
 from metasched.target import Target
 from metasched.workload import DTYPES, GroupedMatmul
+from metasched.workload.routed import Routed
 
 _BAND = 8
 
@@ -143,7 +144,7 @@ def _on_cuda_cores(
 
 class GroupedGradient(Space):
     name = "grouped_gradient"
-    takes = GroupedMatmul
+    takes = Routed
 
     def share(self, workload: Any, target: Target) -> float:
         return float(self.suits(workload) and workload.layout == "tn" and target.sm >= 80)
