@@ -101,7 +101,7 @@ def comparable(workload):
 
 def stored(records, device, db):
     print("workload | stored | measured | measured over stored")
-    for record in (each for each in records if not each.workload.min_m):
+    for record in (each for each in records if each.speedup and not each.workload.min_m):
         workload = record.workload
         kernel = metasched.load(workload, device, db, vendor=False)
 

@@ -91,7 +91,7 @@ class _AsyncCopySpace(Space):
         return sketches
 
     def _geometries(self, workload: Matmul, target: Target) -> Iterator[Plan]:
-        least_rows, least_columns = map(min, zip(*self.warp_tiles, strict=True))
+        least_rows, least_columns = self.warp_tiles[0]
         for (rows, columns), down, across in itertools.product(self.warp_tiles, (1, 2, 4, 8), (1, 2, 4, 8)):
             # A tile may exceed the matrix only if it is the smallest there is.
             too_tall = down * rows >= 2 * max(workload.m, least_rows)

@@ -96,7 +96,7 @@ class HopperScaled(Hopper):
     block: ClassVar[type[ScaledBlock]] = ScaledBlock
 
     def share(self, workload: Matmul, target: Target) -> float:
-        if workload.weights or breaks_invariance(self.name, workload, target):
+        if workload.weights or not workload.quantized or breaks_invariance(self.name, workload, target):
             return 0
         # Row scales need only the larger tiles that promoting in parts allows.
         return super().share(workload, target) * (
