@@ -118,12 +118,15 @@ class Trees:
 
     def save(self, path: Path) -> None:
         model = {name: np.asarray(values).tolist() for name, values in vars(self).items()}
-        path.write_bytes(gzip.compress(json.dumps(model).encode(), mtime=0))
+        # The shortest digits that give the same float32 again, which makes the file a third smaller.
+        model["value"] = [float(str(each)) for each in self.value.astype(np.float32)]
+        path.write_bytes(gzip.compress(json.dumps(model, separators=(",", ":")).encode(), mtime=0))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         model = json.loads(gzip.decompress(path.read_bytes()))
-        return cls(model.pop("names"), **{name: np.array(values) for name, values in model.items()})
+        names, value = model.pop("names"), np.array(model.pop("value"), np.float32)
+        return cls(names, value=value, **{name: np.array(values) for name, values in model.items()})
 
 
 def feature_matrix(rows: Sequence[Features], names: Sequence[str]) -> Any:
