@@ -53,7 +53,7 @@ SeqDims = Annotated[
 Pitch = Annotated[int | None, _option("From one stored row to the next.", _MEMORY)]
 Stride = Annotated[int | None, _option("From one matrix of the batch to the next.", _MEMORY)]
 
-_ROUTED = "Groups and experts, on the CPU"
+_ROUTED = "Groups and experts"
 Groups = Annotated[
     int | None, _option("The rows are sorted into this many groups, each with its own B.", _ROUTED)
 ]
