@@ -21,7 +21,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from experts_peers import Layer, Product, compile_peers, error_of, working
+from experts_peers import Layer, Product, compile_peers, working
+from model_timing import error_of
 
 import metasched
 from metasched import Experts, GroupedMatmul

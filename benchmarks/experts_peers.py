@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
+from model_timing import error_of
 from quantized_peers import HUMMING_FORMATS
 
 import metasched
@@ -26,10 +27,6 @@ LIGER_KERNELS = (
 
 def draw(*shape, scale=1.0):
     return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(std=scale)
-
-
-def error_of(found, expected):
-    return float((found.float() - expected).norm() / expected.norm())
 
 
 @functools.lru_cache(maxsize=2)

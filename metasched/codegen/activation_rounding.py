@@ -29,6 +29,7 @@ from metasched.codegen.emit import (
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.values import (
     VECTOR_BYTES,
+    float_from_bits,
     global_address,
     join_bits,
     load_words,
@@ -50,10 +51,6 @@ _FRACTION, _BIAS = 23, 127  # of a float32
 _INFINITY = 255 << _FRACTION
 
 
-def _float(bits: Expr) -> Expr:
-    return tirx.reinterpret("float32", bits)
-
-
 def size_bits(x: Expr) -> Expr:
     """Those of a float32's magnitude. They compare as the numbers do, and a NaN's are the greatest."""
     return tirx.reinterpret("uint32", x) & u32(0x7FFFFFFF)
@@ -65,7 +62,7 @@ def scale_for(largest: Expr) -> tuple[Expr, Expr]:
     exponent = (largest + u32(2 ** (_FRACTION - 2) - 1)) >> u32(_FRACTION)
     bits = (tirx.max(exponent, u32(_BIAS + 8 + LEAST_SCALE_EXPONENT)) - u32(8)) << u32(_FRACTION)
     scale = tirx.Select(largest < u32(_INFINITY), bits, u32(_INFINITY))
-    return _float(scale), _float(u32(2 * _BIAS << _FRACTION) - bits)
+    return float_from_bits(scale), float_from_bits(u32(2 * _BIAS << _FRACTION) - bits)
 
 
 def rounded(x: Expr, scale: Expr, inverse: Expr) -> Expr:
@@ -73,7 +70,7 @@ def rounded(x: Expr, scale: Expr, inverse: Expr) -> Expr:
     y, dropped = x * inverse, _FRACTION - 3
     bits = tirx.reinterpret("uint32", y)
     to_even = bits + u32(2 ** (dropped - 1) - 1) + ((bits >> u32(dropped)) & u32(1))
-    normal = _float(to_even & u32(2**32 - 2**dropped))
+    normal = float_from_bits(to_even & u32(2**32 - 2**dropped))
     subnormal = tirx.nearbyint(y * 512.0) * tirx.const(2.0**-9, "float32")
     code = tirx.Select(size_bits(y) < u32(_BIAS - 6 << _FRACTION), subnormal, normal)
     return tirx.Select(size_bits(x) < u32(_INFINITY), code * scale, x - x)

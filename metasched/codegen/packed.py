@@ -6,13 +6,10 @@ from typing import Any
 from tvm import tirx
 
 from metasched.codegen.emit import Expr, u32
+from metasched.codegen.values import float_from_bits
 from metasched.workload.formats import Packing, WeightFormat
 
 SHORT_FLOAT_FIELDS = {"e4m3": (4, 3), "e2m1": (2, 1)}  # bits of exponent and of fraction
-
-
-def _float(bits: Expr) -> Expr:
-    return tirx.reinterpret("float32", bits)
 
 
 def _short_float(kind: str, word: Expr, shift: Expr) -> Expr:
@@ -20,10 +17,10 @@ def _short_float(kind: str, word: Expr, shift: Expr) -> Expr:
     exponent, fraction = SHORT_FLOAT_FIELDS[kind]
     bias, top = 2 ** (exponent - 1) - 1, word << (u32(31 - exponent - fraction) - u32(shift))
     fields = (top >> u32(8 - exponent)) & u32((2 ** (exponent + fraction) - 1) << (23 - fraction))
-    normal = _float(fields + u32((127 - bias) << 23))
+    normal = float_from_bits(fields + u32((127 - bias) << 23))
     # With the exponent 0 there is no leading one. Only then is the second of these the smaller.
     size = tirx.min(normal, normal * 2.0 + tirx.const(-(2.0 ** (1 - bias)), "float32"))
-    return _float(tirx.reinterpret("uint32", size) | (top & u32(1 << 31)))
+    return float_from_bits(tirx.reinterpret("uint32", size) | (top & u32(1 << 31)))
 
 
 def code_value(form: WeightFormat, word: Expr, shift: Expr) -> Expr:
@@ -38,11 +35,11 @@ def code_value(form: WeightFormat, word: Expr, shift: Expr) -> Expr:
 def group_scale(form: WeightFormat, word: Expr, shift: Expr) -> tuple[Expr, Expr]:
     """The scale that starts at bit `shift`, and what a zero point, if any, adds to a scaled code."""
     if form.scale == "affine":
-        scale = _float(word & u32(0xFFFFFFF0))
+        scale = float_from_bits(word & u32(0xFFFFFFF0))
         return scale, -(tirx.reinterpret("int32", word & u32(15)).astype("float32") * scale)
     if form.scale == "e8m0":  # 2**-127 is a subnormal float32
-        return _float(tirx.max(((word >> u32(shift)) & u32(255)) << u32(23), u32(1 << 22))), None
-    return _short_float("e4m3", word, shift) if form.scale == "e4m3" else _float(word), None
+        return float_from_bits(tirx.max(((word >> u32(shift)) & u32(255)) << u32(23), u32(1 << 22))), None
+    return _short_float("e4m3", word, shift) if form.scale == "e4m3" else float_from_bits(word), None
 
 
 def scaled(value: Expr, scale: Expr, offset: Expr = None) -> Expr:
@@ -69,7 +66,7 @@ class PackedTile:
     def row_scaled(self, value: Expr, pair: Expr, lower: Expr) -> Expr:
         if not self.form.row_scales:
             return value
-        return value * _float(self.word(self.packing.row_scales_at + 2 * pair + lower))
+        return value * float_from_bits(self.word(self.packing.row_scales_at + 2 * pair + lower))
 
     def weight(self, row: Expr, k: Expr) -> Expr:
         form, pair, lower, pairs = self.form, row % 8, row // 8, 16 // self.form.bits

@@ -106,3 +106,7 @@ class GpuMath(TirMath):
 
     def round_to(self, x: Expr, dtype: DType) -> Expr:
         return cast(unpack(pack([x], dtype), dtype, 1)[0], self.dtype)
+
+
+def float_from_bits(bits: Expr) -> Expr:
+    return tirx.reinterpret("float32", bits)

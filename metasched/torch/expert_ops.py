@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from metasched.dispatch.selection import silenced
-from metasched.errors import InputError, NotTunedError, summary
+from metasched.errors import InputError, summary
 from metasched.hardware import resolve_target
 from metasched.runtime.capture import loading_during_capture
 from metasched.runtime.kernel import Kernel
@@ -21,6 +21,7 @@ from metasched.runtime.torch_state import hidden_from_dynamo
 from metasched.sources.choosing import Part, parts_of
 from metasched.sources.loading import load_part
 from metasched.sources.opening import open_source
+from metasched.torch.launching import built_default
 from metasched.workload import Experts, GroupedMatmul
 from metasched.workload.routed import Routed
 from metasched.workload.routing import UNIFORM
@@ -126,12 +127,8 @@ def layer_for(description: str, top_k: int, dtype: Any) -> Experts:
 
 @functools.lru_cache(maxsize=256)
 def _default_kernel(layer: Experts, least: int, most: int, device: Any) -> Kernel:
-    try:
-        from metasched.sources.defaults import default_kernel
-    except ModuleNotFoundError as error:
-        raise NotTunedError(f"{layer} is not tuned, and building a kernel needs {error.name}") from error
     with _loading(device):
-        return default_kernel(layer.with_rows(least, most), resolve_target(str(device)))
+        return built_default(layer, layer.with_rows(least, most), device)
 
 
 def _runs(layer: Experts, tokens: int, device: Any, db: str | None) -> Iterator[tuple[slice, Kernel]]:

@@ -16,14 +16,16 @@ from metasched.dispatch.selection import Choice, choose, quiet, remember
 from metasched.dispatch.shortcut import Launch, launcher
 from metasched.dispatch.torch_product import LAYER_DTYPES, allowed_precision
 from metasched.dispatch.views import Product
-from metasched.errors import InputError
+from metasched.errors import InputError, NotTunedError
+from metasched.hardware import resolve_target
 from metasched.runtime.arrays import TorchArrays
 from metasched.runtime.artifact import ROWS
 from metasched.runtime.capture import loading_during_capture
+from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
 from metasched.runtime.torch_state import disguised, fp32_precision, readable, storage_at
 from metasched.torch.searching import bucket_of, tune_missing
-from metasched.workload import Matmul, Operand
+from metasched.workload import Matmul, Operand, Workload
 
 _FLOAT32 = torch.float32
 
@@ -265,3 +267,12 @@ def _fits(fusion: Fusion, a: Any, weights: Sequence[Any]) -> bool:
 def _lies_as(operand: Operand, view: Any) -> bool:
     steps = zip(view.shape, view.stride(), operand.strides, strict=True)
     return all(extent == 1 or found == wanted for extent, found, wanted in steps)
+
+
+def built_default(workload: Workload, ranged: Workload, device: Any) -> Kernel:
+    """A checked default kernel for `ranged`, which serves the untuned `workload`. Building one needs TVM."""
+    try:
+        from metasched.sources.defaults import default_kernel
+    except ModuleNotFoundError as error:
+        raise NotTunedError(f"{workload} is not tuned, and building a kernel needs {error.name}") from error
+    return default_kernel(ranged, resolve_target(str(device)))

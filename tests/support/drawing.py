@@ -71,6 +71,10 @@ def draw_workload(space, target, seed, largest):
     return None
 
 
+def spaces_for(workload, target):
+    return [name for name, space in SPACES.items() if space.suits(workload) and space.share(workload, target)]
+
+
 def draw_kernels(space, workload, target, seed, count):
     """Evenly, so that the kernels that a search rarely draws are tested as often."""
     chance, sketches = random.Random(seed), SPACES[space].sketches(workload, target)

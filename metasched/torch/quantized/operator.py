@@ -15,13 +15,13 @@ from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import choose, quiet, remember
 from metasched.dispatch.shortcut import Launch, launcher
-from metasched.errors import InputError, NotTunedError
-from metasched.hardware import resolve_target
+from metasched.errors import InputError
 from metasched.quantization import PackedWeight
 from metasched.runtime.capture import loading_during_capture
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
 from metasched.runtime.torch_state import hidden_from_dynamo
+from metasched.torch.launching import built_default
 from metasched.workload import Matmul
 
 # The ranges of M that have a default kernel. Longer inputs go in slices, since a check's cost grows with M.
@@ -74,11 +74,7 @@ def _default_kernel(workload: Matmul, device: Any) -> Kernel | None:
     least, most = next((rows for rows in _DEFAULT_ROWS[device.type] if workload.m <= rows[1]), (0, 0))
     if not most:
         return None
-    try:
-        from metasched.sources.defaults import default_kernel
-    except ModuleNotFoundError as error:
-        raise NotTunedError(f"{workload} is not tuned, and building a kernel needs {error.name}") from error
-    return default_kernel(replace(workload, min_m=least, m=most), resolve_target(str(device)))
+    return built_default(workload, replace(workload, min_m=least, m=most), device)
 
 
 def _find_route(x: Any, tensors: Sequence[Any], format: str, n: int, db: str | None, fused: Fused) -> _Route:

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from drawing import draw_kernels
+from drawing import draw_kernels, spaces_for
 from oracle import assert_computes, build, kernel_of
 from quantized import assert_computes_quantized
 
@@ -38,10 +38,6 @@ LARGE = [
     layer(16, 1792, 2048, gate="silu", norm=1e-5, constant=True, min_m=1),
     layer(600, 1000, 520, dtype="f16", gate="gelu", epilogue="add", constant=True, min_m=65),
 ]
-
-
-def spaces_for(workload, target):
-    return [name for name, space in SPACES.items() if space.suits(workload) and space.share(workload, target)]
 
 
 def faults(harness, artifact, workload, target):

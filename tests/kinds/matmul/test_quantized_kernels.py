@@ -2,13 +2,12 @@
 
 import os
 import random
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from drawing import draw_kernels
+from drawing import draw_kernels, spaces_for
 from oracle import build, kernel_of, make_operands
 from quantized import WEIGHT_FORMATS, assert_computes_quantized, draw_weight, ragged_k
 from untimed import won_by_the_library
@@ -21,7 +20,6 @@ from metasched.codegen.packed_decoders import Decoder
 from metasched.codegen.packed_fragments import PackedRegisters
 from metasched.hardware import host_cpu
 from metasched.kinds.matmul.spaces.quantized import cpu_decode
-from metasched.measure.runner_client import RunnerClient
 from metasched.spaces import SPACES
 from metasched.target import generic_gpu
 
@@ -53,23 +51,8 @@ WORKLOADS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(scope="module")
-def runner(device):
-    with closing(RunnerClient(device)) as runner:
-        yield runner
-
-
-def offered(workload, target):
-    return [name for name, space in SPACES.items() if space.suits(workload) and space.share(workload, target)]
-
-
 def check(runner, workload, target, count):
-    spaces = offered(workload, target)
+    spaces = spaces_for(workload, target)
     assert spaces
     for space in spaces:
         for candidate in draw_kernels(space, workload, target, SEED + workload.k, count):
@@ -166,7 +149,7 @@ def test_invariant_kernels_give_a_row_the_same_bits(workload, device):
         arrays["b"] = draw_weight(workload.weights, workload.n, workload.k)[0]
     for least, m in ((None, 1), (3, 40)):
         part = replace(workload, min_m=least, m=m, invariant=True)
-        (space,) = offered(part, device)
+        (space,) = spaces_for(part, device)
         given = {name: arrays[name] for name in arrays.keys() - {"c"}}
         given |= {name: given[name][-m:].copy() for name in given.keys() & {"a", "scale_a"}}
         for candidate in draw_kernels(space, part, device, SEED, 1 if m == 1 else 2):
@@ -177,8 +160,8 @@ def test_invariant_kernels_give_a_row_the_same_bits(workload, device):
 def test_plain_and_quantised_spaces_keep_to_their_own():
     for target in (host_cpu(), generic_gpu("sm_75"), generic_gpu("sm_80"), generic_gpu("sm_90a")):
         for workload in (*WORKLOADS, replace(INT4, weights=None), scaled("tensor", 8, 64, 64)):
-            names = offered(workload, target)
-            assert len(offered(replace(workload, invariant=True), target)) == 1
+            names = spaces_for(workload, target)
+            assert len(spaces_for(replace(workload, invariant=True), target)) == 1
             assert names and all(SPACES[name].quantized == workload.quantized for name in names)
 
 
@@ -218,7 +201,7 @@ def test_cuda_spaces_compile_without_a_gpu(space, arch, workload):
 )
 def test_the_default_kernel_comes_from_the_space_that_suits_m(arch, m, space):
     workload, target = packed("int4:g128", m, 1024, 1024, {}), generic_gpu(arch)
-    assert max(offered(workload, target), key=lambda name: SPACES[name].share(workload, target)) == space
+    assert max(spaces_for(workload, target), key=lambda name: SPACES[name].share(workload, target)) == space
 
 
 def test_unpacked_weights_are_never_taken_for_constant():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from drawing import draw_kernels
+from drawing import draw_kernels, spaces_for
 from oracle import build, kernel_of
 from quantized import assert_computes_quantized, by_nearest_code
 
@@ -38,19 +38,8 @@ ROUNDING = [
 ]
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(scope="module")
-def runner(device):
-    with closing(RunnerClient(device)) as runner:
-        yield runner
-
-
 def one_of_each_space(workload, target):
-    spaces = [name for name, each in SPACES.items() if each.suits(workload) and each.share(workload, target)]
+    spaces = spaces_for(workload, target)
     assert spaces
     return [each for space in spaces for each in draw_kernels(space, workload, target, SEED, 1)]
 
