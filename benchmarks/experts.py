@@ -1,11 +1,10 @@
 """Tunes the rows of suite_experts.csv, and races each against other libraries' kernels for it.
 
-python benchmarks/experts.py [layers] [products] [range] [model] [--group qwen3-30b ...] [--tokens 1 16]
+python benchmarks/experts.py [layers] [products] [range] [--group qwen3-30b ...] [--tokens 1 16]
 
 layers    `Experts` against the faster of transformers and Liger, or against Humming's two products alone
 products  `GroupedMatmul` on the two products of each bfloat16 row, against PyTorch's grouped_mm
 range     the time to tune Qwen3-30B-A3B's layer for 1 to 4,096 tokens, from an empty database
-model     one decoding step of a 4-layer Qwen3-30B-A3B, against its default experts under Inductor
 
 Calls are timed in context, on routings that take turns, and every result is checked.
 """
@@ -22,10 +21,11 @@ from pathlib import Path
 
 import torch
 from experts_peers import Layer, Product, compile_peers, working
-from model_timing import error_of
+from tune_suites import tune_together
 
 import metasched
 from metasched import Experts, GroupedMatmul
+from metasched.hardware import resolve_target
 from metasched.torch.timing import device_timer
 from metasched.tuning.roofline import Roofline
 
@@ -34,7 +34,6 @@ TARGETS = {"bfloat16": (1.25, 1.03), "quantised": (1.05, None), "products": (1.2
 FLOOR_TARGETS = {("qwen3-30b", 1): 0.6, ("qwen3-30b", 16): 0.85, ("qwen3-30b", 256): 0.85}
 READ_SHARE = 4.6 / 4.8  # of the memory's nominal rate: the most that a kernel was seen to read on an H200
 QWEN3 = Experts(range(1, 4097), 2048, 768, 128, 8, "bf16")
-CACHED = 128  # tokens before the decoding step
 
 
 def suite(options):
@@ -80,9 +79,26 @@ def kernel_seconds(call, turns):
     return sum(event.device_time_total for event in profile.key_averages()) / turns / 1e6
 
 
-def tuned(tuner, workload, options):
-    best = tuner.tune(workload, trials=options.trials, time=options.time).best
-    return best.space, metasched.load(workload, "cuda", tuner.database, vendor=False)
+def tuned(workload, db):
+    kernel = metasched.load(workload, "cuda", db, vendor=False)
+    return kernel.record.space, kernel
+
+
+def products_of(layer, options):
+    """The two of a bfloat16 layer, if they are asked for."""
+    wanted = layer.products if "products" in options.parts and not layer.weights else ()
+    return [
+        GroupedMatmul(layer.slots, n, k, layer.experts, "bf16", routing=layer.routing) for _, n, k in wanted
+    ]
+
+
+def prepare(options):
+    start, chosen = time.monotonic(), [workload for _, workload in suite(options)]
+    layers = chosen if "layers" in options.parts else []
+    if layers:
+        compile_peers(layers)
+        print(f"the peers compiled in {time.monotonic() - start:.0f} s", flush=True)
+    tune_together([*layers, *(each for layer in chosen for each in products_of(layer, options))], options)
 
 
 def race_layer(layer, kernel):
@@ -105,10 +121,7 @@ def memory_floor(layer, roofline):
 
 
 def rows(options):
-    start, chosen, ratios = time.monotonic(), list(suite(options)), defaultdict(list)
-    if "layers" in options.parts:
-        compile_peers([workload for _, workload in chosen])
-        print(f"the peers compiled in {time.monotonic() - start:.0f} s", flush=True)
+    start, ratios = time.monotonic(), defaultdict(list)
 
     def report(kind, workload, space, ours, peers, *notes):
         ratios[kind] += [min(peers.values()) / ours] if peers else []
@@ -122,26 +135,20 @@ def rows(options):
             flush=True,
         )
 
-    with metasched.Tuner("cuda", options.db) as tuner:
-        roofline = Roofline.of(tuner.target)
-        for group, workload in chosen:
-            layer = Layer(workload)
-            if "layers" in options.parts:
-                space, kernel = tuned(tuner, workload, options)
-                (ours, peers), target = race_layer(layer, kernel), FLOOR_TARGETS.get((group, workload.tokens))
-                floor = roofline and f"{memory_floor(layer, roofline) / ours:.0%} of the memory floor"
-                kind = "quantised" if workload.weights else "bfloat16"
-                report(kind, workload, space, ours, peers, f"{floor} ({target:.0%})" if target else floor)
-            for place, (_, n, k) in enumerate(
-                workload.products * ("products" in options.parts and not workload.weights)
-            ):
-                sizes, product = (workload.slots, n, k, workload.experts), Product(layer, place)
-                space, kernel = tuned(
-                    tuner, grouped := GroupedMatmul(*sizes, "bf16", routing=workload.routing), options
-                )
-                ours, theirs = race([product.ours(kernel), product.pytorch], len(layer.ids))
-                report("products", grouped, space, ours, {"grouped_mm": theirs})
-            torch.cuda.empty_cache()
+    roofline = Roofline.of(resolve_target("cuda"))
+    for group, workload in suite(options):
+        layer = Layer(workload)
+        if "layers" in options.parts:
+            space, kernel = tuned(workload, options.db)
+            (ours, peers), target = race_layer(layer, kernel), FLOOR_TARGETS.get((group, workload.tokens))
+            floor = roofline and f"{memory_floor(layer, roofline) / ours:.0%} of the memory floor"
+            kind = "quantised" if workload.weights else "bfloat16"
+            report(kind, workload, space, ours, peers, f"{floor} ({target:.0%})" if target else floor)
+        for place, grouped in enumerate(products_of(workload, options)):
+            (space, kernel), product = tuned(grouped, options.db), Product(layer, place)
+            ours, theirs = race([product.ours(kernel), product.pytorch], len(layer.ids))
+            report("products", grouped, space, ours, {"grouped_mm": theirs})
+        torch.cuda.empty_cache()
     print(f"\nrows | geometric mean (target) | worst (target); {time.monotonic() - start:.0f} s in all")
     for kind, found in ratios.items():
         mean, worst = TARGETS[kind]
@@ -162,55 +169,6 @@ def whole_range(options):
         print(f"  {tokens} tokens | {ours * 1e6:.1f} us | transformers {theirs * 1e6:.1f} us", flush=True)
 
 
-def model(options):
-    """Both sides are compiled by Inductor and replayed as CUDA graphs."""
-    import transformers
-
-    import metasched.torch
-
-    torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=4, head_dim=128)  # the rest are the 30B model's
-    with torch.device("cuda"):
-        network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompt, new = torch.randint(config.vocab_size, (1, CACHED + 1)).split(CACHED, 1)
-    cache, position = (
-        transformers.StaticCache(config=config, max_cache_len=CACHED + 1),
-        torch.full_like(new, CACHED),
-    )
-    network(prompt, past_key_values=cache)
-
-    def step():
-        for layer in cache.layers:  # so that every step is the same one
-            layer.cumulative_length.fill_(CACHED)
-        return network(new, position_ids=position, past_key_values=cache).logits
-
-    expected, timers, errors = step().float(), {}, {}
-
-    def enter(name, **how):
-        compiled = torch.compile(step, dynamic=False, **how)
-        errors[name], timers[name] = error_of(compiled(), expected), device_timer(compiled, new.device)
-        print(f"  {name} is compiled, and differs from eager by {errors[name]:.1e}", flush=True)
-
-    enter("default")
-    default = config._experts_implementation
-    for name in options.against:
-        network.set_experts_implementation(name)
-        enter(name)
-    network.set_experts_implementation(default)
-    metasched.torch.optimize(network, step, db=options.db, time=options.model_time, measure=False)
-    enter(
-        "metasched",
-        backend="metasched",
-        options={"db": options.db, "autotune": True, "time": options.model_time},
-    )
-    assert errors["metasched"] < max(0.05, 2 * errors["default"]), errors
-    seconds = dict(zip(timers, medians(list(timers.values())), strict=True))
-    ratios = (
-        f"{name} {each * 1e6:.0f} us, {each / seconds['metasched']:.3f}x" for name, each in seconds.items()
-    )
-    print("a decoding step (1.3x of the default)", *ratios, sep=" | ", flush=True)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["layers", "products"])
@@ -218,17 +176,15 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, nargs="+", help="only the rows with these")
     parser.add_argument("--skew", type=float, default=0, help="the r-th busiest expert's share is r ** -skew")
     parser.add_argument("--trials", type=int, default=48, help="for each row, stored ones included")
-    parser.add_argument("--time", default="4s", help="the longest search for one row")
-    parser.add_argument("--model-time", default="20s", help="for `optimize`, and again for the backend")
-    parser.add_argument(
-        "--against", nargs="*", default=["batched_mm"], help="further experts of transformers'"
-    )
+    parser.add_argument("--processes", type=int, default=4, help="searches that run side by side")
     parser.add_argument("--db", default="experts.db")
-    given = parser.parse_args()
-    if unknown := set(given.parts) - {"layers", "products", "range", "model"}:
+    given = parser.parse_args(namespace=argparse.Namespace(target="cuda"))
+    if unknown := set(given.parts) - {"layers", "products", "range"}:
         parser.error(f"there is no part {min(unknown)}")
     print(torch.cuda.get_device_name(), flush=True)
     torch.set_grad_enabled(False)
-    for part, names in ((rows, {"layers", "products"}), (whole_range, {"range"}), (model, {"model"})):
-        if names & set(given.parts):
-            part(given)
+    if {"layers", "products"} & set(given.parts):
+        prepare(given)
+        rows(given)
+    if "range" in given.parts:
+        whole_range(given)

@@ -55,14 +55,13 @@ def error_of(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
-def list_kernels(timer, count):
+def slowest_kernels(timer, count):
+    """A line for each, with its total time in one replay."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         timer(replays=1)
-    spans = sorted(
-        (each.time_range.start, each.time_range.end, each.name)
-        for each in profile.events()
-        if each.device_type.name == "CUDA"
+    kernels = sorted(profile.key_averages(), key=lambda each: -each.device_time_total)
+    # A timer replays once more beforehand.
+    return "\n".join(
+        f"{each.device_time_total / 2:9.1f} us {each.count // 2:4} x {each.key[:110]}"
+        for each in kernels[:count]
     )
-    spans = spans[len(spans) // 2 :]  # a timer replays once more beforehand
-    for start, end, name in spans[:count]:
-        print(f"{start - spans[0][0]:8.1f} to {end - spans[0][0]:8.1f} us  {name[:110]}")

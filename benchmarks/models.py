@@ -1,392 +1,61 @@
 """Whole models on transformers' own classes, before and after `optimize` and the compile backend.
 
-python benchmarks/models.py gpu | cpu | ROW... [--seconds 150]
+python benchmarks/models.py ROW... | cpu
 
 GPU rows use random weights in bf16. Those that are compiled run under a CUDA graph, against the faster of
-Inductor's modes. They are prepared side by side in two groups, share one database, and are timed in turn.
+Inductor's modes. The rows of one command are prepared side by side, in 15 GB each, and are timed in turn.
 CPU rows download real models, and run them eagerly, one after another. Every row checks the outputs.
 """
 
 import argparse
-import copy
 import multiprocessing
 import os
 import tempfile
 import time
-import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 
 import side_by_side
-import torch
-import transformers
-from model_timing import captured, error_of, list_kernels, race, wall_timer
+from model_rows import AGAINST_INDUCTOR, CPU_ROWS, GPU_ROWS, begin
 
 from metasched.hardware import usable_cpus
-from metasched.torch import optimize, report
-from metasched.torch.changes import lay_out
-from metasched.torch.examples import Example
-from metasched.torch.layers import find_layers
-from metasched.torch.proposals import from_survey
-from metasched.torch.survey import survey
-
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
-MINIATURE = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-CACHED, NEW_TOKENS = 128, 16
-GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-# Of --seconds: when Inductor's slowest mode is given up, and when a row is.
-AUTOTUNING, GIVING_UP = 0.9, 1.4
-# The same for the searches: of `every-length`, of a compiled graph, and of any other `optimize`.
-EVERY_LENGTH, FOR_A_GRAPH, FOR_A_MODEL = 0.8, 0.45, 0.35
-TEXT = "A kernel that wins its race alone can still slow a whole model down, so the model is timed too."
-
-
-def device():
-    return "cpu" if OPTIONS.miniature else "cuda"
-
-
-def built(kind, config, dtype=torch.bfloat16):
-    torch.manual_seed(0)
-    with torch.device(device()):
-        return kind.from_config(config, dtype=dtype).eval()
-
-
-def llama():
-    sizes = MINIATURE if OPTIONS.miniature else LLAMA_3_8B
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=OPTIONS.layers)
-    return built(transformers.AutoModelForCausalLM, config)
-
-
-def token_ids(model, *shape):
-    shape = [min(size, 8) for size in shape] if OPTIONS.miniature else shape
-    return torch.randint(model.config.vocab_size, shape, device=device())
-
-
-def say(text):
-    print(f"[{time.monotonic() - OPTIONS.start:3.0f} s] {OPTIONS.row}: {text}", flush=True)
-
-
-def optimized(model, example, **options):
-    optimize(model, example, db=OPTIONS.db, **options)
-    say(report(model))
-    return model
-
-
-def laid_out(model, run):
-    """The part of `optimize` that a compiled model needs: Q, K and V in a row. Every contender gets that."""
-    layers = list(find_layers(model)[0].values())
-    for change in from_survey(survey(Example(model, run), layers), None):
-        if change.use.joined:
-            lay_out(change, model)
-    return model
-
-
-def sharing_weights(model):
-    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
-
-
-def backend_options(graphs=1):
-    return {"db": OPTIONS.db, "autotune": True, "time": FOR_A_GRAPH * OPTIONS.seconds / graphs}
-
-
-def against_inductor(model, forward, then=lambda model, output: output, backward=False, expected=None):
-    """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table.
-
-    Such a row runs in two processes. The second compiles Inductor's graphs, and times them when it is asked.
-    """
-
-    def step(function):
-        with torch.set_grad_enabled(backward):
-            return then(model, function(model))
-
-    def prepare(name, **settings):
-        timers[name], output = captured(partial(step, torch.compile(forward, dynamic=False, **settings)))
-        timers[name]()
-        errors[name] = error_of(output, expected)
-        say(f"{name} is compiled")
-
-    def asked(name):
-        OPTIONS.partner.send(name)
-        return OPTIONS.partner.recv()
-
-    timers, errors = {}, {}
-    if expected is None:
-        expected = step(forward).clone()
-        if not backward:
-            laid_out(model, forward)
-    if OPTIONS.is_rival:
-        try:
-            prepare("default")
-            with side_by_side.autotuning_until(OPTIONS.start + AUTOTUNING * OPTIONS.seconds):
-                for mode in OPTIONS.against[1:]:
-                    prepare(mode, mode=mode)
-        except Exception:  # the row must not wait for ever
-            traceback.print_exc()
-        OPTIONS.partner.send(errors)
-        while True:
-            OPTIONS.partner.send(timers[OPTIONS.partner.recv()]())
-    # The static cache of `generate` has the products of one sequence too.
-    with side_by_side.lock("one sequence") if OPTIONS.row == "decode-1" else nullcontext():
-        prepare("metasched", backend="metasched", options=backend_options(1 + backward))
-    errors |= (theirs := OPTIONS.partner.recv())
-    yield
-    seconds = race(timers | {name: partial(asked, name) for name in theirs}, 15)
-    if OPTIONS.kernels:
-        list_kernels(timers["metasched"], OPTIONS.kernels)
-    # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
-    assert errors["metasched"] < max(0.02, 2 * errors["default"]), errors
-    times = ", ".join(
-        f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
-    )
-    late = "; max-autotune was not ready" * (len(theirs) < len(OPTIONS.against))
-    mine = seconds.pop("metasched")
-    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{late}"
-
-
-def decode_step(model, sequences):
-    """A function that takes the same step each time that it is given a model, and the cache that it uses."""
-    prompt, new = token_ids(model, sequences, CACHED), token_ids(model, sequences, 1)
-    cached = prompt.shape[1]
-    cache = transformers.StaticCache(config=model.config, max_cache_len=cached + 1)
-    position = torch.full_like(new, cached)
-    with torch.no_grad():
-        model(prompt, past_key_values=cache)
-
-    def forward(model):
-        for layer in cache.layers:
-            layer.cumulative_length.fill_(cached)
-        return model(new, position_ids=position, past_key_values=cache).logits
-
-    return forward, cache
-
-
-def decode(sequences):
-    forward, cache = decode_step(model := llama(), sequences)
-    seconds, words = yield from against_inductor(model, forward)
-    read = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
-    read += sum(each.keys.nbytes + each.values.nbytes for each in cache.layers)
-    if not OPTIONS.miniature:
-        card = torch.cuda.get_device_properties()
-        rate = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
-        words += (
-            f"; {read / rate / seconds:.0%} of the memory floor's speed, at the card's {rate / 1e12:.2f} TB/s"
-        )
-    yield words
-
-
-def decode_rounded(weights):
-    """Against bfloat16 under Inductor. The output layer stays in bfloat16."""
-    forward, _ = decode_step(model := llama(), 1)
-    if OPTIONS.is_rival:
-        yield (yield from against_inductor(model, forward))[1]
-    ours = optimize(copy.deepcopy(model), weights=weights, db=OPTIONS.db)
-
-    # The same rounded weights under eager PyTorch tell a kernel's fault from what rounding changes.
-    def decode_weight(name):
-        decoded = ours.get_submodule(name).weight.dequantize(torch.bfloat16)
-        model.get_submodule(name).weight.detach().copy_(decoded)
-
-    with ThreadPoolExecutor(usable_cpus()) as threads, torch.no_grad():
-        list(threads.map(decode_weight, [each.name for each in report(ours).layers]))
-        expected = forward(model)
-    say(f"{len(report(ours).layers)} layers are rounded")
-    yield (yield from against_inductor(ours, forward, expected=expected))[1]
-
-
-def forward_pass(model, *shape, **options):
-    ids = token_ids(model, *shape)
-    yield (yield from against_inductor(model, lambda model: model(ids, **options)[0]))[1]
-
-
-def prefill():
-    return forward_pass(llama(), 1, 2048, use_cache=False, logits_to_keep=1)
-
-
-def bert():
-    sizes = MINIATURE | {"num_hidden_layers": 1} if OPTIONS.miniature else {}
-    return forward_pass(built(transformers.AutoModel, transformers.BertConfig(**sizes)), 32, 128)
-
-
-def gpt2():
-    config = transformers.GPT2Config(**{"n_embd": 64, "n_head": 2, "n_layer": 1} if OPTIONS.miniature else {})
-    return forward_pass(built(transformers.AutoModelForCausalLM, config), 2, 1024, use_cache=False)
-
-
-def lora():
-    """The forward and backward pass. The optimiser's step has no product, and is left out."""
-    import peft
-
-    model = peft.get_peft_model(llama(), peft.LoraConfig(r=16, init_lora_weights=False)).train()
-    ids = token_ids(model, 2, 512)
-
-    def forward(model):
-        with torch.autocast(device(), torch.bfloat16, cache_enabled=False):  # a CUDA graph allows no cache
-            return model(ids, labels=ids, use_cache=False).loss
-
-    def gradients(model, loss):
-        model.zero_grad()
-        loss.backward()
-        return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
-
-    yield (yield from against_inductor(model, forward, gradients, backward=True))[1]
-
-
-def generation_rates(before, after):
-    # Random weights leave near ties between tokens, so the logits are compared while the tokens agree.
-    old, new = (run(return_dict_in_generate=True, output_logits=True) for run in (before, after))
-    same = int((old.sequences == new.sequences)[0, -NEW_TOKENS:].cumprod(0).sum())
-    error = error_of(torch.cat(new.logits[: same + 1]), torch.cat(old.logits[: same + 1]))
-    assert error < 0.05, error
-    seconds = race({"before": wall_timer(before), "after": wall_timer(after)}, 7)
-    rates = ", ".join(f"{NEW_TOKENS / each:.0f} tokens/s {name}" for name, each in seconds.items())
-    return f"{seconds['before'] / seconds['after']:.3f}x; {rates}; {same} equal tokens, error {error:.0e}"
-
-
-def generate_eagerly():
-    yield  # the races of `optimize` count Python's time, so they wait until the processor is quiet
-    model = llama()
-    prompt, ours = token_ids(model, 1, CACHED), copy.deepcopy(model)
-    # These are two of the ranges that `every-length` has tuned, if it ran.
-    example = partial(ours.generate, prompt, **GREEDY | {"max_new_tokens": 4, "min_new_tokens": 4})
-    optimized(
-        ours, example, tokens=[range(1, 17), range(65, 257)], trials=8, time=FOR_A_MODEL * OPTIONS.seconds / 3
-    )
-    yield generation_rates(*(partial(each.generate, prompt, **GREEDY) for each in (model, ours)))
-
-
-def generate_with_static_cache():
-    prompt = token_ids(model := llama(), 1, CACHED)
-    ours = sharing_weights(laid_out(model, prompt))
-    options = backend_options() | {"mode": "reduce-overhead"}
-    compiler = transformers.CompileConfig(backend="metasched", mode=None, options=options)
-    before = partial(model.generate, prompt, **GREEDY, cache_implementation="static")
-    after = partial(ours.generate, prompt, **GREEDY, cache_implementation="static", compile_config=compiler)
-    before()
-    with side_by_side.lock("one sequence"):
-        after()
-    say("both are compiled")
-    yield
-    yield generation_rates(before, after)
-
-
-def every_length():
-    model = llama()
-    tokens = range(1, 17 if OPTIONS.miniature else 4097)
-    optimized(model, token_ids(model, 1, 128), tokens=tokens, time=EVERY_LENGTH * OPTIONS.seconds)
-    choices = {(each.n, each.k, choice) for each in report(model).layers for choice in each.choices}
-    reached = sum("time was up" not in (choice.reason or "") for *_, choice in choices)
-    yield f"{report(model).elapsed:.0f} s; {reached} of {len(choices)} spans of M were searched"
-
-
-def real_model(name, generates, batch):
-    kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-    model = kind.from_pretrained(name, dtype=torch.float32).eval()
-    inputs = transformers.AutoTokenizer.from_pretrained(name)([TEXT] * batch, return_tensors="pt")
-
-    @torch.no_grad()
-    def run(model, tokens=NEW_TOKENS):
-        lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        return model.generate(**inputs, **GREEDY | lengths) if generates else model(**inputs)[0]
-
-    # Both sides are copies, because weights that are mapped from their file are read at another speed.
-    model, ours = copy.deepcopy(model), copy.deepcopy(model)
-    optimized(ours, partial(run, ours, tokens=8), time=FOR_A_MODEL * OPTIONS.seconds)
-    torch.testing.assert_close(run(ours), run(model), rtol=1e-3, atol=1e-4)
-    timers = {"before": wall_timer(partial(run, model)), "after": wall_timer(partial(run, ours))}
-    seconds = race(timers, 7 if generates else 99)
-    times = ", ".join(f"{each * 1e3:.1f} ms {name}" for name, each in seconds.items())
-    return f"{seconds['before'] / seconds['after']:.3f}x; {times}" + "; the same tokens" * generates
-
-
-GPU_ROWS = {
-    "decode-1": partial(decode, 1),
-    "decode-16": partial(decode, 16),
-    "decode-int4": partial(decode_rounded, "int4:g128"),
-    "prefill": prefill,
-    "bert": bert,
-    "gpt2": gpt2,
-    "lora": lora,
-    "generate-static": generate_with_static_cache,
-    "generate-eager": generate_eagerly,
-    "every-length": every_length,
-}
-AGAINST_INDUCTOR = ("decode-1", "decode-16", "decode-int4", "prefill", "bert", "gpt2", "lora")
-DECODING = ("decode-1", "decode-16", "decode-int4", "generate-static")
-CPU_ROWS = {
-    f"{short}-{batch}": partial(real_model, name, generates, batch)
-    for short, name, generates in [
-        ("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", True),
-        ("distilgpt2", "distilbert/distilgpt2", True),
-        ("minilm", "sentence-transformers/all-MiniLM-L6-v2", False),
-    ]
-    for batch in (1, 4)
-}
-
-
-def begin(row, options, partner=None, is_rival=False):
-    global OPTIONS
-    OPTIONS = argparse.Namespace(**vars(options), row=row, partner=partner, is_rival=is_rival)
-    return (GPU_ROWS | CPU_ROWS)[row]()
 
 
 def together(rows, options):
-    options.start, main, rivals = time.monotonic(), {}, []
+    main, rivals = {}, []
     for row in rows:
         mine, theirs = multiprocessing.Pipe()
         main[row] = partial(begin, row, options, mine)
         rivals += [partial(begin, row, options, theirs, True)] * (row in AGAINST_INDUCTOR)
-    for name, share in (("METASCHED_BUILDERS", 2), ("TORCHINDUCTOR_COMPILE_THREADS", 3)):
+    for name, share in (("METASCHED_BUILDERS", 2), ("TORCHINDUCTOR_COMPILE_THREADS", 3)) * (len(rows) > 1):
         os.environ.setdefault(name, str(max(1, usable_cpus() // min(len(rows), share))))
-    return side_by_side.run(main, rivals, options.start + GIVING_UP * options.seconds)
+    return side_by_side.run(main, rivals, options.start + options.seconds)
 
 
 def table(options):
-    rows = [row for word in options.rows for row in {"gpu": GPU_ROWS, "cpu": CPU_ROWS}.get(word, [word])]
-    # All at once would not fit in 80 GB.
-    for decoding in (True, False):
-        if some := [row for row in rows if row in GPU_ROWS and (row in DECODING) == decoding]:
-            yield from together(some, options)
-    for row in (each for each in rows if each in CPU_ROWS):
-        yield row, begin(row, options)
+    yield from together([row for row in options.rows if row in GPU_ROWS], options)
+    for row in CPU_ROWS:
+        if row in options.rows or "cpu" in options.rows:
+            yield row, begin(row, options)
 
 
 if __name__ == "__main__":
-    names, modes = [*GPU_ROWS, *CPU_ROWS], ["default", "max-autotune-no-cudagraphs"]
+    names = [*GPU_ROWS, *CPU_ROWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("rows", nargs="+", choices=["gpu", "cpu", *names], metavar="ROW", help=", ".join(names))
+    add("rows", nargs="+", choices=["cpu", *names], metavar="ROW", help=", ".join(names))
     add("--db", help="by default an empty one")
-    add(
-        "--seconds",
-        type=float,
-        default=150,
-        help="about, to prepare the decoding rows, and again the other GPU rows",
-    )
+    add("--trials", type=int, default=24, help="for each workload of a compiled graph")
+    add("--time", help="for `optimize`: 150s for every-length, and 45s for a CPU row")
+    add("--seconds", type=float, default=900, help="after which a GPU row that is not ready is given up")
     add("--layers", type=int, default=8, help="of Llama")
-    add(
-        "--only-default",
-        dest="against",
-        action="store_const",
-        const=modes[:1],
-        default=modes,
-        help="leaves out max-autotune",
-    )
-    add("--kernels", type=int, default=0, metavar="COUNT", help="lists the first kernels of our graphs")
+    add("--only-default", action="store_true", help="leaves out max-autotune")
+    add("--kernels", type=int, default=0, metavar="COUNT", help="lists the slowest kernels of both sides")
     add("--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes")
     given, lines = parser.parse_args(namespace=argparse.Namespace(start=time.monotonic())), []
-    began = given.start
     with tempfile.TemporaryDirectory() as folder:
         given.db = given.db or f"{folder}/models.db"
         for row, line in table(given):
             lines.append(f"{row}: {line}")
-            print(f"[{time.monotonic() - began:3.0f} s] {lines[-1]}", flush=True)
+            print(f"[{time.monotonic() - given.start:3.0f} s] {lines[-1]}", flush=True)
     print("", *lines, sep="\n")
     raise SystemExit(any(": failed" in each for each in lines))

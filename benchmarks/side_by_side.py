@@ -25,6 +25,19 @@ class OutOfTime(BaseException):
 
 
 @contextmanager
+def shared_locks():
+    """For the processes that start meanwhile. Benchmarks that are given one folder take turns too."""
+    if FOLDER in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as os.environ[FOLDER]:
+        try:
+            yield
+        finally:
+            del os.environ[FOLDER]
+
+
+@contextmanager
 def lock(name):
     """Among the rows. The system releases it if its process is killed."""
     with open(os.path.join(os.environ[FOLDER], name), "a") as file:
@@ -97,7 +110,7 @@ def run(rows, assistants, deadline):
     `assistants` are started as rows are, but serve the rows and have no line.
     """
     context, waiting, ready = multiprocessing.get_context("spawn"), {}, {}
-    with tempfile.TemporaryDirectory() as os.environ[FOLDER], ExitStack() as started:
+    with shared_locks(), ExitStack() as started:
         for name, row in (*rows.items(), *((None, each) for each in assistants)):
             mine, theirs = context.Pipe()
             (process := context.Process(target=_serve, args=(row, theirs))).start()

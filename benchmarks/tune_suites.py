@@ -8,7 +8,6 @@ One search leaves the host's cores idle while it races. These take turns on the 
 import argparse
 import multiprocessing
 import os
-import tempfile
 import time
 
 import side_by_side
@@ -33,12 +32,11 @@ def tune_some(workloads, options, start):
             print(f"[{time.monotonic() - start:3.0f} s] {workload} | {outcome}", flush=True)
 
 
-def main(options):
+def tune_together(rows, options):
     context, start = multiprocessing.get_context("spawn"), time.monotonic()
     workloads = context.SimpleQueue()
-    rows = [row.workload for file in options.files for row in metasched.read_shapes(file)]
     os.environ.setdefault("METASCHED_BUILDERS", str(-(-2 * usable_cpus() // options.processes)))
-    with tempfile.TemporaryDirectory() as os.environ[side_by_side.FOLDER]:
+    with side_by_side.shared_locks():
         arguments = (workloads, options, start)
         processes = [context.Process(target=tune_some, args=arguments) for _ in range(options.processes)]
         for process in processes:
@@ -56,4 +54,5 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=64)
     parser.add_argument("--processes", type=int, default=5)
     parser.add_argument("--target", default="cuda")
-    main(parser.parse_args())
+    given = parser.parse_args()
+    tune_together([row.workload for file in given.files for row in metasched.read_shapes(file)], given)
