@@ -82,6 +82,12 @@ def _handle(create: str, gpu: int) -> c_void_p:
     return _create(create)
 
 
+def start_cublas(gpu: int) -> None:
+    """Ahead of the first product. The device's context must be current."""
+    for create in ("cublasCreate_v2", "cublasLtCreate"):
+        _handle(create, gpu)
+
+
 def cublas_version() -> str:
     version = _library("cublasLt").cublasLtGetVersion()
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"

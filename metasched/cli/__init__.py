@@ -12,7 +12,7 @@ import typer
 from metasched.cli import bench, bundle, db, doctor, export, plan, report, sample, serve, shapes, tune
 from metasched.errors import MetaschedError
 from metasched.version import VERSION
-from metasched.workers.imports import collect_rarely, keep_scikit_learn_out, keep_torch_out
+from metasched.workers.imports import collect_rarely, keep_disco_out, keep_scikit_learn_out, keep_torch_out
 from metasched.workload import parse_shape
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -64,6 +64,7 @@ def _refuse_negative_shapes(arguments: list[str]) -> None:
 
 def main() -> None:
     keep_torch_out()
+    keep_disco_out()
     keep_scikit_learn_out()
     collect_rarely()
     logging.basicConfig(format="%(levelname)s: %(message)s")

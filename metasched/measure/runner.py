@@ -2,10 +2,11 @@
 
 import random
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,6 +45,7 @@ class Runner:
         self._target = target
         self._resources = ExitStack()
         self._contenders: dict[Hashable, _Contender] = {}
+        self._starting = _start_gpu(target.index) if target.kind == "cuda" else None
 
     def prepare(self, workload: Workload, timing: Timing = Timing.IN_CONTEXT) -> None:
         if timing is Timing.AMONG_PYTORCH:
@@ -52,6 +54,8 @@ class Runner:
         self._resources.close()
         self._workload, self._timing = workload, timing
         self._harness = self._resources.enter_context(closing(open_harness(workload, self._target)))
+        if self._starting:
+            self._starting.join()
 
     def screen(self, source: Artifact | VendorCall) -> Measurement:
         """A cheap time, for a kernel that passes its checks."""
@@ -170,6 +174,19 @@ class Runner:
         with _blaming(MachineError, _CHECKER_FAILED):
             fault = self._harness.check_after_timing().fault
         return fault and f"after back-to-back calls: {fault}"
+
+
+def _start_gpu(index: int) -> threading.Thread:
+    """Its context and cuBLAS take about as long to start as the first checker takes to compile."""
+    from metasched.baselines.cublas_api import start_cublas
+    from metasched.runtime.cuda_driver import on_gpu
+
+    def start() -> None:
+        with suppress(MetaschedError), on_gpu(index):  # the call that needs it will fail again
+            start_cublas(index)
+
+    (thread := threading.Thread(target=start)).start()
+    return thread
 
 
 def _take_turns(

@@ -1,6 +1,7 @@
 """One workload's tuning, which can be taken up in turns and ends with its race."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -21,7 +22,7 @@ from metasched.tuning.task import TuningTask
 
 if TYPE_CHECKING:
     from metasched.strategies import TuneContext
-    from metasched.tuning.search import Batch, Search
+    from metasched.tuning.search import Builds, Deadline, Search
 
 log = logging.getLogger("metasched")
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Job:
     def __init__(self, task: TuningTask, options: SearchOptions, report: Callable[[Progress], None]) -> None:
         self.task, self._options, self._report = task, options, report
         self._context: TuneContext | None = None
-        self._ahead: Future[Batch] | None = None
+        self._ahead: Future[Builds] | None = None
         self.meanwhile: Callable[[], object] = lambda: None  # called whenever a batch is with the builders
         self.search: Search | None = None
         self.stopped_by: StopReason = "trials"
@@ -56,11 +57,11 @@ class Job:
     def trials(self) -> int:
         return self.task.database.count_trials(self.task.workload, self.task.target)
 
-    def advance(self, trials: int, deadline: float) -> None:
+    def advance(self, trials: int, deadline: "Deadline") -> None:
         """Until `trials` are stored. With nothing to do, this does not even load TVM."""
         start, task, options = monotonic(), self.task, self._options
         if self._revived is None:
-            self._revived = retry_failures(task, deadline)
+            self._revived = retry_failures(task, deadline())
         if self.trials >= trials:
             self.elapsed += monotonic() - start
             return
@@ -76,15 +77,19 @@ class Job:
                 warm()
 
             self.search = self.search or Search(task, self._report)
+            self.search.begin_turn(deadline, while_building)
             strategy, batch = options.strategy_for(task.workload, task.target, task.builders.size)
             if ahead := self._ahead:
                 self._ahead = None
-                self.search.run_batch(ahead.result(), strategy.name, deadline, while_building)
+                self.search.run_batch(ahead.result(), strategy.name)
             if self.trials < trials:
                 strategy.initialize(
                     replace(self._shared_context(), history=history(task) if strategy.learns else ())
                 )
-                self.stopped_by = self.search.run(strategy, trials, batch, deadline, while_building)
+                # Without a time limit, batches stay apart, so that they do not depend on the machine's speed.
+                overlaps = self._may_work_ahead and math.isfinite(deadline())
+                run = self.search.run_overlapped if overlaps else self.search.run
+                self.stopped_by = run(strategy, trials, batch)
         self.elapsed += monotonic() - start
 
     def _shared_context(self) -> "TuneContext":
@@ -96,35 +101,37 @@ class Job:
         )
         return self._context
 
-    def draw_ahead(self, trials: int) -> None:
-        """Samples and builds a first batch in the background, while another job has the GPU.
-
-        A CPU has no cores to spare for that, and a user's strategy or space may not expect a thread.
-        """
+    @property
+    def _may_work_ahead(self) -> bool:
+        """A CPU has no cores to spare for that, and a user's strategy or space may not expect it."""
         from metasched.strategies import SearchStrategy
+
+        built_in = not (self._options.own_spaces or isinstance(self._options.strategy, SearchStrategy))
+        return self.task.target.kind == "cuda" and built_in
+
+    def draw_ahead(self, trials: int) -> None:
+        """Samples and builds a first batch in the background, while another job has the GPU."""
         from metasched.tuning.history import history
-        from metasched.tuning.search import Batch
 
         task, options = self.task, self._options
-        built_in = not (options.own_spaces or isinstance(options.strategy, SearchStrategy))
-        if task.target.kind == "cpu" or not built_in or self._ahead or self.search or self.trials:
+        if not self._may_work_ahead or self._ahead or self.search or self.trials:
             return
         strategy, batch = options.strategy_for(task.workload, task.target, task.builders.size)
         past = history(task) if strategy.learns else ()
 
-        def draw() -> Batch:
+        def draw() -> "Builds":
             strategy.initialize(replace(self._shared_context(), history=past))
             strategy.pre_tuning(trials, batch, frozenset(), 0)
             candidates = strategy.generate_measure_candidates() or []
             strategy.post_tuning()
-            return Batch(candidates, [task.build(each.space.name, each.decisions) for each in candidates])
+            return task.build_each(candidates)
 
         self._ahead = _in_background("metasched-ahead", draw)
 
     def drop_batch(self) -> None:
         """For a job that was drawn ahead, and then not reached."""
         if self._ahead and not self._ahead.exception():
-            for build in self._ahead.result().builds:
+            for build in self._ahead.result():
                 build.cancel()
         self._ahead = None
 

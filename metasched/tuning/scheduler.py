@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from time import monotonic
 
 from metasched.errors import MachineError, TuningError
+from metasched.integers import round_up
 from metasched.target import Target
 from metasched.tuning.final import expected_race_seconds
 from metasched.tuning.job import Job
@@ -15,8 +17,8 @@ from metasched.tuning.results import TuneResult
 from metasched.workload import Workload
 
 _TRIALS_A_TURN = {"cpu": 8, "cuda": 16}
-# A turn ends only after its batch's first kernel is built, and a command has yet to exit.
-_OVERRUN_SECONDS = 1.5
+# A turn ends only after its batch is sampled, and on a CPU built. A command has yet to exit.
+_OVERRUN_SECONDS = {"cpu": 1.5, "cuda": 0.7}
 # Operations that a device does in the time that it reads a byte; only the first turns' order depends on it.
 _BALANCE = {"cpu": 10, "cuda": 200}
 
@@ -43,7 +45,7 @@ class _Standing:
         fastest = self.job.task.fastest_trials(1)
         self.trials, self.best = self.job.trials, fastest[0].seconds if fastest else None
 
-    def advance(self, trials: int, deadline: float) -> None:
+    def advance(self, trials: int, deadline: Callable[[], float]) -> None:
         before = self.best
         self.job.advance(trials, deadline)
         self._look_up()
@@ -52,7 +54,10 @@ class _Standing:
 
     @property
     def race_seconds(self) -> float:
-        return expected_race_seconds(self.job.task.target, self.best or 0.0, self.job.task.longest_race)
+        """A first turn's worth of trials is not cut short for the race of its own kernels."""
+        search, task = self.job.search, self.job.task
+        best = search.best if search and search.new_trials >= _TRIALS_A_TURN[task.target.kind] else self.best
+        return expected_race_seconds(task.target, best or 0.0, task.longest_race)
 
     def priority(self) -> tuple[bool, float]:
         """Those with no kernel come first, by weight. Then, the time that a turn may take off the total."""
@@ -73,15 +78,18 @@ class _Line:
         self._next: tuple[Job, int] | None = None
         self._prepared: list[Job] = []
 
+    def peek(self) -> tuple[Job, int] | None:
+        self._next = self._next or next(self._jobs, None)
+        return self._next
+
     def take(self) -> tuple[Job, int] | None:
-        taken, self._next = self._next or next(self._jobs, None), None
+        taken, self._next = self.peek(), None
         if taken:
             taken[0].meanwhile = self._look_ahead
         return taken
 
     def _look_ahead(self) -> None:
-        if self._next is None and (found := next(self._jobs, None)):
-            self._next = found
+        if (found := self.peek()) and found[0] not in self._prepared[-1:]:
             self._prepared.append(found[0])
             found[0].draw_ahead(self._trials(found[0]))
 
@@ -113,17 +121,22 @@ def _take_turns(jobs: Mapping[Job, int], trials: int, deadline: float, fresh: _L
     most_for_races = (deadline - monotonic()) / 2
     outcomes = {job: _conclude(job) for job in jobs if job.trials >= trials}
     waiting = [_Standing(job, count) for job, count in jobs.items() if job not in outcomes]
+
+    def end_of_turn(standing: _Standing, other_races: float) -> float:
+        kept_back = standing.race_seconds + other_races + _OVERRUN_SECONDS[standing.job.task.target.kind]
+        return deadline - min(kept_back, most_for_races)
+
     while True:
         if all(each.trials for each in waiting) and (drawn := fresh.take()):
             waiting.append(_Standing(*drawn))
         if not waiting:
             break
         chosen = max(waiting, key=_Standing.priority)
-        races = sum(each.race_seconds for each in waiting if each.job.search or each is chosen)
-        end = deadline - min(races + _OVERRUN_SECONDS, most_for_races)
+        others = sum(each.race_seconds for each in waiting if each.job.search and each is not chosen)
+        end = partial(end_of_turn, chosen, others)
         begun = [each for each in waiting if each.trials]
-        if monotonic() < end or not (begun or outcomes):
-            outcome = _take_turn(chosen, trials, end, alone=len(waiting) == 1)
+        if monotonic() < end() or not (begun or outcomes):
+            outcome = _take_turn(chosen, trials, end, alone=len(waiting) == 1 and not fresh.peek())
         elif begun:
             chosen = min(begun, key=_Standing.priority)
             chosen.job.stopped_by = "time"
@@ -136,11 +149,15 @@ def _take_turns(jobs: Mapping[Job, int], trials: int, deadline: float, fresh: _L
     return outcomes
 
 
-def _take_turn(standing: _Standing, trials: int, deadline: float, alone: bool) -> Outcome | None:
+def _take_turn(
+    standing: _Standing, trials: int, deadline: Callable[[], float], alone: bool
+) -> Outcome | None:
     """None while the job could use another."""
     job = standing.job
-    # The last job needs no turns, once its kernels' time tells how long its race will be.
-    turn = trials if alone and standing.best else _TRIALS_A_TURN[job.task.target.kind]
+    turn = trials if alone else _TRIALS_A_TURN[job.task.target.kind]
+    if standing.trials and job.task.target.kind == "cuda":
+        # No other job's kernels fill its last round of builds.
+        turn = round_up(turn, job.task.builders.size)
     try:
         standing.advance(min(trials, standing.trials + turn), deadline)
     except MachineError:
@@ -153,7 +170,7 @@ def _take_turn(standing: _Standing, trials: int, deadline: float, alone: bool) -
 def _conclude(job: Job, trials: int = 0) -> Outcome:
     """Its race, after searching up to `trials`. Only the machine's failure costs the other workloads."""
     try:
-        job.advance(trials, math.inf)
+        job.advance(trials, lambda: math.inf)
         return job.finish()
     except MachineError:
         raise

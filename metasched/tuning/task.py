@@ -1,7 +1,7 @@
 """What the stages of tuning one workload share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from metasched.workload import Workload
 
 if TYPE_CHECKING:
     from metasched.spaces import Space
+    from metasched.strategies import Candidate
 
 
 def _timed_as(timing: Timing, call: RunnerCall[T], runner: RunnerClient) -> T:
@@ -58,6 +59,9 @@ class TuningTask:
 
     def build(self, space: str, decisions: Decisions) -> Future[Artifact]:
         return self.builders.submit(self.workload, self.target, self.own_spaces.get(space, space), decisions)
+
+    def build_each(self, candidates: Iterable["Candidate"]) -> dict[Future[Artifact], "Candidate"]:
+        return {self.build(each.space.name, each.decisions): each for each in candidates}
 
     def prepare(self) -> None:
         """Sets up operands and references ahead of the first kernel."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import repeat
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
@@ -109,9 +110,9 @@ class Tuner:
         cases = options.special_cases(workload)
         for number, case in enumerate(cases):
             job, now = self._job(case, options, progress), monotonic()
-            job.advance(options.trials, now + (end - now) / (1 + len(cases) - number))
+            job.advance(options.trials, partial(float, now + (end - now) / (1 + len(cases) - number)))
             job.finish()
-        whole.advance(options.trials, end)
+        whole.advance(options.trials, lambda: end)
         return whole.finish()
 
     def tune_many(

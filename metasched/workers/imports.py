@@ -36,6 +36,11 @@ def keep_scikit_learn_out() -> None:
     _hide("sklearn")
 
 
+def keep_disco_out() -> None:
+    """TVM's wheel lacks this run-time, and finds that out by an error whose backtrace takes 0.3 s."""
+    _hide("tvm.runtime.disco")
+
+
 def collect_rarely() -> None:
     """Importing TVM makes many objects and no garbage, which the default would search over and over."""
     gc.set_threshold(50_000)

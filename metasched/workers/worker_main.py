@@ -15,12 +15,13 @@ import cloudpickle
 
 from metasched.errors import MachineError, MetaschedError, summary
 from metasched.workers import scratch
-from metasched.workers.imports import collect_rarely, keep_torch_out
+from metasched.workers.imports import collect_rarely, keep_disco_out, keep_torch_out
 
 
 def serve(factory: str, descriptor: str, parent: str, folder: str) -> None:
     scratch.occupy(folder)
     keep_torch_out()
+    keep_disco_out()
     collect_rarely()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing candidate must not litter the user's folder
     threading.Thread(

@@ -25,10 +25,11 @@ class ScriptedJob:
         self.trials, self.search, self.stopped_by = 0, None, "trials"
 
     def advance(self, trials, deadline):
-        while self.trials < trials and (self.clock.now < deadline or not self.trials):
-            self.trials, self.search = self.trials + 8, SimpleNamespace(baseline=None)
+        while self.trials < trials and (self.clock.now < deadline() or not self.trials):
+            self.trials += 8
             self.clock.now += 1
             outcome, task = Measurement(Status.OK, self.milliseconds_at(self.trials) / 1000), self.task
+            self.search = SimpleNamespace(baseline=None, best=outcome.seconds, new_trials=self.trials)
             task.database.add_trial(
                 task.workload, task.target, "s", {"n": self.trials}, outcome, trace="", strategy=""
             )

@@ -17,6 +17,18 @@ assert "torch" not in sys.modules and importlib.util.find_spec("torch") is None
     assert done.returncode == 0, done.stderr
 
 
+def test_tvm_starts_without_looking_for_its_distributed_run_time():
+    script = """
+import sys
+from metasched.workers.imports import keep_disco_out, keep_torch_out
+keep_torch_out(), keep_disco_out()
+import tvm
+assert tvm.runtime.disco is None and not any("runtime.disco" in name for name in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_command_line_spares_xgboost_scikit_learn(tmp_path):
     (tmp_path / "sklearn.py").write_text("raise SystemExit('scikit-learn was imported')")
     command = "-m metasched sample 64x64x64 --target cpu --strategy evolutionary -n 1"

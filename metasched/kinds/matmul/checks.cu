@@ -23,8 +23,11 @@ template <class T> __device__ void fill(View view, Draw draw, uint64 seed) {
 
 extern "C" __global__ void fill_input(View view, Draw draw, uint64 seed) { fill<Input>(view, draw, seed); }
 extern "C" __global__ void fill_output(View view, Draw draw, uint64 seed) { fill<Output>(view, draw, seed); }
+#if SCALES  // a search waits for this file to compile
 extern "C" __global__ void fill_scale(View view, Draw draw, uint64 seed) { fill<float>(view, draw, seed); }
+#endif
 
+#if NORM
 struct RowFactors { double each[4]; };
 
 extern "C" __global__ void scale_rows(View a, RowFactors factors) {
@@ -41,6 +44,7 @@ extern "C" __global__ void inverse_rms(View a, double epsilon, double* scales) {
     scales[i] = 1 / sqrt(squares / a.columns + epsilon);
   }
 }
+#endif
 
 // For float64 inputs, the rounding errors of every product and sum are carried beside the total.
 template <class T> __device__ void add_product(T& total, T& lost, T a, T b) {

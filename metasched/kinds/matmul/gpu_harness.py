@@ -51,6 +51,8 @@ def _guarded_bytes(operand: Operand) -> int:
 def checks_cubin(workload: Matmul, arch: str) -> bytes:
     gate = statements_of(gate_steps(workload.gate) if workload.gate else (), {"up": "up"})
     constants: dict[str, Any] = {"POISON": POISON, "WEIGHTS": len(workload.weight_names), "GATE": gate}
+    constants["NORM"] = int(bool(workload.norm))
+    constants["SCALES"] = sum(each.role is OperandRole.SCALE for each in workload.operands.values())
     return support_cubin(_FILES, workload, workload.steps, arch, **constants)
 
 
