@@ -91,21 +91,21 @@ def max_autotune(prepare):
 
 
 def against_inductor(
-    model, forward, then=lambda model, output: output, backward=False, expected=None, rival=max_autotune
+    model, forward, then=lambda model, output: output, backward=False, ours=None, rival=max_autotune
 ):
     """`forward(model)` is compiled, and `then` follows it. Returns our seconds, and words for the table.
 
-    Inductor's default runs, and what `rival` prepares.
-
-    Such a row runs in two processes. The second compiles Inductor's graphs, and times them when it is asked.
+    The backend, on the model or on `ours`, meets Inductor's default and what `rival` prepares. That takes
+    longest, so a second process runs this row too: it prepares only the rival, and times it when it is asked.
     """
 
-    def step(function):
+    def step(function, model=model):
         with torch.set_grad_enabled(backward):
             return then(model, function(model))
 
-    def prepare(name, **settings):
-        timers[name], output = captured(partial(step, torch.compile(forward, dynamic=False, **settings)))
+    def prepare(name, model=model, **settings):
+        compiled = torch.compile(forward, dynamic=False, **settings)
+        timers[name], output = captured(partial(step, compiled, model))
         timers[name]()
         errors[name] = error_of(output, expected)
         say(f"{name} is compiled")
@@ -114,18 +114,16 @@ def against_inductor(
         OPTIONS.partner.send((name, job))
         return OPTIONS.partner.recv()
 
-    timers, errors = {}, {}
-    if expected is None:
-        expected = step(forward).clone()
-        if not backward:
-            laid_out(model, forward)
+    timers, errors, expected = {}, {}, step(forward).clone()
+    if not backward:
+        laid_out(model, forward)
+    torch.cuda.empty_cache()
+    given_up = OPTIONS.start + AUTOTUNING * OPTIONS.seconds
     if OPTIONS.is_rival:
         try:
-            prepare("default")
-            with side_by_side.autotuning_until(OPTIONS.start + AUTOTUNING * OPTIONS.seconds):
-                if not OPTIONS.only_default:
-                    rival(prepare)
-        except Exception:  # the row must not wait for ever
+            with side_by_side.autotuning_until(given_up):
+                rival(prepare)
+        except Exception:
             traceback.print_exc()
         OPTIONS.partner.send(errors)
         while True:
@@ -133,21 +131,23 @@ def against_inductor(
             OPTIONS.partner.send(job(timers[name]))
     # The static cache of `generate` has the products of one sequence too.
     with side_by_side.lock("one sequence") if OPTIONS.row == "decode-1" else nullcontext():
-        prepare("metasched", backend="metasched", options=backend_options())
-    errors |= (theirs := OPTIONS.partner.recv())
+        prepare("metasched", ours or model, backend="metasched", options=backend_options())
+    prepare("default")
+    is_ready = OPTIONS.partner and OPTIONS.partner.poll(max(0, given_up - time.monotonic()))
+    errors |= (theirs := OPTIONS.partner.recv() if is_ready else {})
     yield
     with side_by_side.lock("gpu"):
         seconds = race(timers | {name: partial(asked, name) for name in theirs}, 15)
         if OPTIONS.kernels:
             slowest = partial(slowest_kernels, count=OPTIONS.kernels)
-            best = min(theirs, key=seconds.get)
-            say(f"metasched\n{slowest(timers['metasched'])}\n{best}\n{asked(best, slowest)}")
+            for name in seconds:
+                say(f"{name}\n{asked(name, slowest) if name in theirs else slowest(timers[name])}")
     times = ", ".join(
         f"{name} {each * 1e6:.0f} us (error {errors[name]:.0e})" for name, each in seconds.items()
     )
     # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
     assert errors["metasched"] < max(0.02, 2 * errors["default"]), times
-    late = "; the second rival was not ready" * (len(theirs) == 1 and not OPTIONS.only_default)
+    late = "; the second rival was not ready" * bool(OPTIONS.partner and not theirs)
     mine = seconds.pop("metasched")
     return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{late}"
 
@@ -195,11 +195,10 @@ def decode_rounded(weights):
         decoded = ours.get_submodule(name).weight.dequantize(torch.bfloat16)
         model.get_submodule(name).weight.detach().copy_(decoded)
 
-    with ThreadPoolExecutor(usable_cpus()) as threads, torch.no_grad():
+    with ThreadPoolExecutor(usable_cpus()) as threads:
         list(threads.map(decode_weight, [each.name for each in report(ours).layers]))
-        expected = forward(model)
     say(f"{len(report(ours).layers)} layers are rounded")
-    yield (yield from against_inductor(ours, forward, expected=expected))[1]
+    yield (yield from against_inductor(ours, forward, ours=ours))[1]
 
 
 def decode_with_experts():

@@ -23,9 +23,10 @@ from metasched.hardware import usable_cpus
 def together(rows, options):
     main, rivals = {}, []
     for row in rows:
-        mine, theirs = multiprocessing.Pipe()
+        has_rival = row in AGAINST_INDUCTOR and row not in options.only_default
+        mine, theirs = multiprocessing.Pipe() if has_rival else (None, None)
         main[row] = partial(begin, row, options, mine)
-        rivals += [partial(begin, row, options, theirs, True)] * (row in AGAINST_INDUCTOR)
+        rivals += [partial(begin, row, options, theirs, True)] * has_rival
     for name, share in (("METASCHED_BUILDERS", 2), ("TORCHINDUCTOR_COMPILE_THREADS", 3)) * (len(rows) > 1):
         os.environ.setdefault(name, str(max(1, usable_cpus() // min(len(rows), share))))
     return side_by_side.run(main, rivals, options.start + options.seconds)
@@ -48,8 +49,8 @@ if __name__ == "__main__":
     add("--time", help="for `optimize`: 150s for every-length, and 45s for a CPU row")
     add("--seconds", type=float, default=900, help="after which a GPU row that is not ready is given up")
     add("--layers", type=int, default=8, help="of Llama")
-    add("--only-default", action="store_true", help="leaves out max-autotune")
-    add("--kernels", type=int, default=0, metavar="COUNT", help="lists the slowest kernels of both sides")
+    add("--only-default", nargs="+", default=[], metavar="ROW", help="leaves out these rows' max-autotune")
+    add("--kernels", type=int, default=0, metavar="COUNT", help="lists the slowest kernels of each side")
     add("--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes")
     given, lines = parser.parse_args(namespace=argparse.Namespace(start=time.monotonic())), []
     with tempfile.TemporaryDirectory() as folder:

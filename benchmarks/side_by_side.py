@@ -1,23 +1,22 @@
 """Prepares a benchmark's rows in parallel processes, and then times them one at a time.
 
 A row is a generator. It compiles and tunes, yields when it is ready, and then yields its line of the table.
-While they prepare, the processes take turns on the GPU for all that they time, as Inductor's autotuning and
-our searches do.
+While they prepare, our searches and races take turns on the GPU. Inductor's autotuning does not: it keeps
+the least of many short times, which other work seldom reaches, and it would hold the GPU for minutes.
 """
 
 import fcntl
 import functools
-import math
 import multiprocessing
 import os
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.connection import wait
+from unittest import mock
 
 FOLDER = "BENCHMARK_LOCKS"
-_autotuning_ends = math.inf
 
 
 class OutOfTime(BaseException):
@@ -48,14 +47,15 @@ def lock(name):
 @contextmanager
 def autotuning_until(deadline):
     """The body is given up if it still times kernels then."""
-    global _autotuning_ends
-    _autotuning_ends = deadline
-    try:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def in_time(*arguments, benchmark=benchmarker.benchmark_gpu, **keywords):
+        if time.monotonic() > deadline:
+            raise OutOfTime
+        return benchmark(*arguments, **keywords)
+
+    with mock.patch.object(benchmarker, "benchmark_gpu", in_time), suppress(OutOfTime):
         yield
-    except OutOfTime:
-        pass
-    finally:
-        _autotuning_ends = math.inf
 
 
 def alone_on_the_gpu(owner, name, times=lambda *_: True):
@@ -63,8 +63,6 @@ def alone_on_the_gpu(owner, name, times=lambda *_: True):
 
     @functools.wraps(function)
     def in_turn(*arguments, **keywords):
-        if time.monotonic() > _autotuning_ends:
-            raise OutOfTime
         with lock("gpu") if times(*arguments) else nullcontext():
             return function(*arguments, **keywords)
 
@@ -76,12 +74,9 @@ def uses_the_gpu(worker, method, *arguments):
 
 
 def _serve(row, connection):
-    from torch._inductor.runtime.benchmarking import benchmarker
-
     from metasched.torch.inductor import attention, choosing
     from metasched.workers.worker import Worker
 
-    alone_on_the_gpu(benchmarker, "benchmark_gpu")
     alone_on_the_gpu(attention, "compare")
     alone_on_the_gpu(choosing, "saving")
     alone_on_the_gpu(Worker, "follow_up", uses_the_gpu)

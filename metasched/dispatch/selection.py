@@ -166,9 +166,7 @@ def _ask(db: Db, device: str, like: Matmul) -> tuple[KernelSource | None, dict[A
         found = source.find(_target(device), kind=like.kind, n=like.n, k=like.k) if source else []
     except Exception as error:
         sources[db] = None
-        _warn_once(
-            (summary(error),), f"no tuned kernels are used until metasched.refresh(): {summary(error)}"
-        )
+        warn_once((summary(error),), f"no tuned kernels are used until metasched.refresh(): {summary(error)}")
         return None, {}
     return source, {each.best.workload: each for each in found}
 
@@ -187,13 +185,13 @@ def _load(source: KernelSource, part: Part, workload: Matmul, device: str) -> Ch
     try:
         kernel = _kernels.get(key) or remember(_kernels, key, load_part(source, part, _target(device)))
     except Exception as error:
-        _warn_once(key, f"the kernel for {workload} cannot be used, so the library runs it: {summary(error)}")
+        warn_once(key, f"the kernel for {workload} cannot be used, so the library runs it: {summary(error)}")
         return _MISS
     return Choice(kernel, tuned=True)
 
 
-def _warn_once(key: tuple[Any, ...], message: str) -> None:
-    if key not in _warned:
+def warn_once(key: tuple[Any, ...], message: str, unless_quiet: bool = False) -> None:
+    if key not in _warned and not (unless_quiet and silenced.get()):
         remember(_warned, key, None)
         log.warning("%s", message)
 
@@ -206,11 +204,11 @@ def _warn_of_miss(
     if key in _warned:
         return
     if reason := source.why_not(_target(device)):
-        _warn_once((source.name, device), reason)
+        warn_once((source.name, device), reason)
         return
     db = source.name if (name_source or is_server(source.name)) and not source.read_only else None
     remedy = f"run: {tune_command(workload, device, db, baseline)}" + ", and bundle again" * source.read_only
-    _warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
+    warn_once(key, f"{workload} is not tuned for {device}; {remedy}")
 
 
 def tune_command(workload: Matmul, device: str, db: str | None, baseline: str | None) -> str:

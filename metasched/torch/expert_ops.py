@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from metasched.dispatch.selection import silenced
+from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError, summary
 from metasched.hardware import resolve_target
 from metasched.runtime.capture import loading_during_capture
@@ -30,7 +30,6 @@ from metasched.workload.routing import UNIFORM
 _DEFAULT_TOKENS = {"cpu": ((1, 16), (17, 128)), "cuda": ((1, 16), (17, 256), (257, 4096))}
 
 log = logging.getLogger("metasched")
-_warned: set[Any] = set()
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define(
@@ -43,12 +42,6 @@ _library.define(
     tags=tuple(getattr(torch.Tag, name) for name in ["needs_exact_strides"] if hasattr(torch.Tag, name)),
 )
 experts, grouped_mm = torch.ops.metasched.experts.default, torch.ops.metasched.grouped_mm.default
-
-
-def warn_once(key: Any, message: str) -> None:
-    if key not in _warned and not silenced.get():
-        _warned.add(key)
-        log.warning("%s", message)
 
 
 def _loading(device: Any) -> AbstractContextManager[None]:
@@ -67,7 +60,7 @@ class Stored:
             found = self._source.find(target := resolve_target(str(device)), kind=like.kind)
         except Exception as error:
             reason = summary(error)
-            warn_once(reason, f"no tuned experts are used until metasched.refresh(): {reason}")
+            warn_once((reason,), f"no tuned experts are used until metasched.refresh(): {reason}")
             return
         for tuned in found:
             stored: Any = tuned.best.workload

@@ -11,10 +11,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from metasched.dispatch.selection import warn_once
 from metasched.dispatch.torch_product import plain
 from metasched.kinds.grouped.library import gate_of
 from metasched.runtime import torch_state
-from metasched.torch.expert_ops import Stored, described, experts, stored_for, warn_once, within
+from metasched.torch.expert_ops import Stored, described, experts, stored_for, within
 from metasched.workload import Experts
 
 NAME = "metasched"
@@ -96,7 +97,8 @@ def warn_of_miss(layer: Experts, tokens: int, device: Any, stored: Stored) -> No
     if tokens and not stored.part(tokens):
         wanted, baseline = layer.at(tokens), ', baseline="pytorch"' * (device.type == "cpu")
         remedy = f'metasched.tune(metasched.{wanted!r}, "{device}"{baseline}), or metasched.torch.optimize'
-        warn_once(layer, f"{wanted} is not tuned, so transformers' own experts run it; run {remedy}")
+        message = f"{wanted} is not tuned, so transformers' own experts run it; run {remedy}"
+        warn_once((layer,), message, unless_quiet=True)
 
 
 def _eagerly(module: Any, x: Any, ids: Any, shares: Any, settings: Settings | None) -> Any:
@@ -164,7 +166,8 @@ def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: An
     else:
         result = None if torch_state.jit_tracing() else _eagerly(module, *inputs, settings)
     if isinstance(result, str):
-        warn_once(result, f"transformers' own experts run in place of tuned kernels: {result}")
+        message = f"transformers' own experts run in place of tuned kernels: {result}"
+        warn_once((result,), message, unless_quiet=True)
     elif result is not None:
         return result
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS

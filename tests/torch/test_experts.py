@@ -15,7 +15,6 @@ from untimed import tuned_without_a_race, won_by_the_library
 import metasched
 import metasched.torch
 from metasched import Experts, GroupedMatmul, Kernel
-from metasched.torch import expert_ops
 from metasched.torch.inductor import experts as compiled_experts
 from metasched.torch.timing import Comparison
 
@@ -42,7 +41,6 @@ def ran(bundle, monkeypatch):
         Kernel, "__call__", lambda self, *a, **k: called.append(self.workload) or call(self, *a, **k)
     )
     monkeypatch.setenv("METASCHED_DB", str(bundle))
-    monkeypatch.setattr(expert_ops, "_warned", set())
     metasched.refresh()
     yield called
     metasched.refresh()

@@ -37,6 +37,7 @@ WORKLOADS = [
 LARGE = [
     layer(16, 1792, 2048, gate="silu", norm=1e-5, constant=True, min_m=1),
     layer(600, 1000, 520, dtype="f16", gate="gelu", epilogue="add", constant=True, min_m=65),
+    layer(40, 520, 264, norm=1e-5),  # without a gate, `mma` takes it too
 ]
 
 
@@ -78,7 +79,8 @@ def test_cuda_spaces_compile_without_a_gpu(arch, space):
 
 
 def test_the_support_kernels_compile():
-    assert checks_cubin(WORKLOADS[1], "sm_90a").startswith(b"\x7fELF")
+    with_norm, with_scales = (checks_cubin(WORKLOADS[place], "sm_90a") for place in (1, 4))
+    assert b"inverse_rms" in with_norm and b"scale_rows" in with_norm and b"fill_scale" in with_scales
     assert support_cubin("baselines/rms_norm.cu", WORKLOADS[1], (), "sm_90a", VECTOR=8).startswith(b"\x7fELF")
 
 
@@ -110,6 +112,7 @@ def test_tuned_stored_and_bundled(target, db, tmp_path):
 
 
 def test_only_spaces_that_name_a_fusion_take_it():
+    assert "mma" in spaces_for(LARGE[2], generic_gpu("sm_90a"))
     assert "mma" not in spaces_for(WORKLOADS[1], generic_gpu("sm_80"))
     assert "hopper" not in spaces_for(WORKLOADS[2], generic_gpu("sm_90a"))  # `up` would need a copy
 
