@@ -1,13 +1,12 @@
 """`optimize(weights=..., scaling=...)` for a model that may have experts."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 from time import monotonic
 from typing import Any
 
 from metasched.errors import InputError
-from metasched.torch.examples import Example, difference
+from metasched.torch.examples import difference
 from metasched.torch.expert_ops import described
 from metasched.torch.expert_tuning import experts_in, has_tunable_experts, restore_experts, with_experts
 from metasched.torch.experts import layer_of
@@ -16,6 +15,7 @@ from metasched.torch.quantized.experts import QuantizedExperts, packed_layer, ro
 from metasched.torch.quantized.layer import QuantizedLinear
 from metasched.torch.quantized.rounding import optimize_quantized
 from metasched.torch.reports import Report
+from metasched.torch.request import Request
 from metasched.workload import Experts
 from metasched.workload.formats import format_of
 from metasched.workload.quantized import ROUNDED_WITH
@@ -53,43 +53,35 @@ def _scaling_of_others(model: Any, weights: str | None, scaling: str | None) -> 
     return None if scaling in ROUNDED_WITH and ROUNDED_WITH[scaling] not in formats else scaling
 
 
-def optimize_rounded(
-    model: Any,
-    example: Example | None,
-    weights: str | None,
-    scaling: str | None,
-    tokens: Sequence[range] | None,
-    db: str | None,
-    deadline: float,
-    timed: bool,
-    options: Mapping[str, Any],
-) -> Report:
+def optimize_rounded(model: Any, weights: str | None, scaling: str | None, request: Request) -> Report:
     """`optimize_quantized`, and the same for the model's experts. A failure leaves the model as it was."""
     if not has_tunable_experts(model):
-        return optimize_quantized(model, example, weights, scaling, tokens, db, deadline, timed, options)
+        return optimize_quantized(model, weights, scaling, request)
+    example = request.example
 
     def measured() -> tuple[list[Any], float | None]:
         if not (example and (weights or scaling)):
             return [], None
         with example.preserving():
             outputs = example.outputs()
-            seconds = median(example.seconds() for _ in range(_TIMED_RUNS)) if timed else None
+            seconds = median(example.seconds() for _ in range(_TIMED_RUNS)) if request.timed else None
         return outputs.first or outputs.last, seconds
 
     start, earlier = monotonic(), [(each, type(each), dict(vars(each))) for each in model.modules()]
     try:
         expected, before = measured()
-        halfway, dense_scaling = (monotonic() + deadline) / 2, _scaling_of_others(model, weights, scaling)
-        report = optimize_quantized(
-            model, example, weights, dense_scaling, tokens, db, halfway, timed, options
+        halfway, dense_scaling = (
+            (monotonic() + request.deadline) / 2,
+            _scaling_of_others(model, weights, scaling),
         )
+        report = optimize_quantized(model, weights, dense_scaling, replace(request, deadline=halfway))
         restore_experts(model)
-        skipped = _round(model, weights, db) if weights else {}
+        skipped = _round(model, weights, request.db) if weights else {}
         if scaling and not _round_inputs(model, scaling) and not dense_scaling:
             raise InputError(
                 f"scaling {scaling} is for layers with {ROUNDED_WITH[scaling]} weights; found none"
             )
-        report = with_experts(report, model, example, tokens, db, deadline, timed, options)
+        report = with_experts(report, model, request)
         found, after = measured()
     except BaseException:
         restore_experts(model)

@@ -1,6 +1,5 @@
 """The part of `optimize` for transformers' experts: tunes them, and keeps them if the model gains."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from metasched.torch.expert_ops import stored_for
 from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_of
 from metasched.torch.quantized.experts import QuantizedExperts
 from metasched.torch.reports import LayerReport, Report, RowsReport
-from metasched.torch.searching import tune_all
+from metasched.torch.request import Request
 from metasched.torch.timing import compare
 from metasched.workload import Experts
 from metasched.workload.derived import buckets
@@ -116,31 +115,9 @@ def _judged(
     return replace(report, speedup=race.speedup * (report.speedup or 1))
 
 
-def _tune(
-    counts: Mapping[tuple[Any, str | None], Counter[Experts]], deadline: float, options: Mapping[str, Any]
-) -> dict[Any, str]:
-    """`counts` are by device and database. Returns the reasons for which workloads have no result."""
-    failures: dict[Any, str] = {}
-    for place, ((device, db), own) in enumerate(counts.items()):
-        left = max(deadline - monotonic(), 0.001) / (len(counts) - place)
-        failures |= tune_all(
-            own, device, db, **options, **({"time": left} if left < math.inf else {})
-        ).failures
-    return failures
-
-
-def with_experts(
-    report: Report,
-    model: Any,
-    example: Example | None,
-    tokens: Sequence[range] | None,
-    db: str | None,
-    deadline: float,
-    timed: bool,
-    options: Mapping[str, Any],
-) -> Report:
+def with_experts(report: Report, model: Any, request: Request) -> Report:
     """Makes the model's experts run tuned kernels, and adds them to the report of its other layers."""
-    start, named = monotonic(), experts_in(model)
+    start, named, example, db = monotonic(), experts_in(model), request.example, request.db
     if not named:
         return report
     packed = {name for name, each in named.items() if isinstance(each, QuantizedExperts)}
@@ -163,12 +140,12 @@ def with_experts(
             if isinstance(layer, str) or (example and example.backward):
                 skipped[name] = layer if isinstance(layer, str) else "the experts' kernels have no gradients"
                 continue
-            spans = tokens or [range(rows, rows + 1) for rows in sorted({rows for rows, *_ in seen})]
+            spans = request.tokens or [range(rows, rows + 1) for rows in sorted({rows for rows, *_ in seen})]
             wanted = [each for span in spans for each in buckets(layer.with_rows(span[0], span[-1]))]
             layers[name] = layer, wanted
             for each in wanted:
                 counts[places[name]][each] += sum(seen[call] for call in seen if call[0] in each.rows) or 1
-        failures = _tune(counts, deadline, options) if example else {}
+        failures = request.tune(counts) if example else {}
         choices = {name: _choices(*layers[name], *places[name], failures) for name in layers}
         switched = [
             name for name in choices if name not in packed and any(each.kernel for each in choices[name])
@@ -181,7 +158,7 @@ def with_experts(
             for each in choices[name]
             for rows, *_ in calls.get(named[name], ())
         )
-        verdict = _judged(report, model, modules, example, db, timed) if example and runs else report
+        verdict = _judged(report, model, modules, example, db, request.timed) if example and runs else report
     if isinstance(verdict, str):
         for name in switched:
             choices[name] = [

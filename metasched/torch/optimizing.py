@@ -5,6 +5,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -20,7 +21,8 @@ from metasched.torch.layers import as_linear, find_layers, revert
 from metasched.torch.proposals import from_source, from_survey
 from metasched.torch.quantized.layer import QuantizedLinear
 from metasched.torch.reports import LayerReport, Report, RowsReport
-from metasched.torch.searching import Tokens, lasting_location, token_ranges, tune_all
+from metasched.torch.request import Request
+from metasched.torch.searching import Tokens, lasting_location, token_ranges
 from metasched.torch.survey import shares, survey
 from metasched.torch.verdict import Verdict, keep_what_helps
 from metasched.workload import Matmul
@@ -67,13 +69,12 @@ def optimize(
     example = None if example_inputs is None else Example(model, example_inputs, backward)
     if example is None and (time is not None or backward or options):
         raise InputError("without example_inputs nothing is tuned, so only tokens, db and measure apply")
+    deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
+    request = Request(example, rows, location, deadline, measure, options)
     if (weights, scaling) != (None, None) or any(
         isinstance(each, QuantizedLinear) for each in model.modules()
     ):
-        deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
-        outcome = optimize_rounded(
-            model, example, weights, scaling, rows, location, deadline, measure, options
-        )
+        outcome = optimize_rounded(model, weights, scaling, request)
         _forget_reports(model)
         vars(model)[_REPORT] = outcome
         log.info("optimize: %s", outcome.summary)
@@ -103,7 +104,7 @@ def optimize(
                 changes = from_survey(seen, rows)
                 budget = (seconds or math.inf) / (1 + has_tunable_experts(model))
                 for_search = max(min(_SHARE_FOR_SEARCH * budget, budget - for_races), budget / 2)
-                changes = _searched(changes, location, start + for_search, options)
+                changes = _searched(changes, replace(request, deadline=start + for_search))
                 changes = _vetted(changes, model, location, alone=measure, joined=measure)
                 verdict = keep_what_helps(changes, example, layers, location, measure, start + budget)
         apply([each for each in changes if not each.refusal], layers, location)
@@ -125,8 +126,7 @@ def optimize(
         verdict.speedup,
         verdict.difference,
     )
-    deadline = start + _SHARE_FOR_SEARCH * seconds if seconds else math.inf
-    outcome = with_experts(outcome, model, example, rows, location, deadline, measure, options)
+    outcome = with_experts(outcome, model, request)
     _forget_reports(model)
     vars(model)[_REPORT] = outcome
     level = logging.INFO if any(each.changed for each in outcome.layers) and not skipped else logging.WARNING
@@ -158,12 +158,9 @@ def _forget_reports(model: Any) -> None:
         vars(module).pop(_REPORT, None)
 
 
-def _searched(
-    changes: Sequence[Change], db: str | None, deadline: float, options: Mapping[str, Any]
-) -> list[Change]:
+def _searched(changes: Sequence[Change], request: Request) -> list[Change]:
     """Tunes the changes' workloads, and gives each change its kernel or its refusal."""
-    found: list[Change] = []
-    by_device: dict[Any, Counter[Matmul]] = defaultdict(Counter)
+    counts: dict[tuple[Any, str | None], Counter[Matmul]] = defaultdict(Counter)
     joined = {layer for each in changes if each.use.joined for group in each.layers for layer in group}
     for change in changes:
         calls = max(sum(change.calls[rows] for rows in change.rows_run), len(change.layers))
@@ -173,14 +170,11 @@ def _searched(
             # As if each part of a range served equally many tokens. Otherwise the longest products, which
             # gain least, would use up the time.
             calls *= max(each.most for each in changes) // change.most
-        by_device[change.use.device].update(dict.fromkeys(change.workloads, calls))
-    for place, (device, counts) in enumerate(by_device.items()):
-        left = max(deadline - monotonic(), 0.001) / (len(by_device) - place)
-        outcome = tune_all(counts, device, db, **options, **({"time": left} if left < math.inf else {}))
-        for change in (each for each in changes if each.use.device == device):
-            failure = outcome.failures.get(change.workloads[0], "the time was up before its turn")
-            found += change.looked_up(db, failure)
-    return found
+        counts[change.use.device, request.db].update(dict.fromkeys(change.workloads, calls))
+    failures, late = request.tune(counts), "the time was up before its turn"
+    return [
+        part for each in changes for part in each.looked_up(request.db, failures.get(each.workloads[0], late))
+    ]
 
 
 def _vetted(changes: Sequence[Change], model: Any, db: str | None, alone: bool, joined: bool) -> list[Change]:

@@ -4,6 +4,24 @@ import torch._inductor.compile_fx
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
 
+import metasched
+from metasched.torch.inductor import choosing
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def fusions_gain(monkeypatch):
+    """A fusion's made-up saving is the number of nodes that it replaces."""
+    monkeypatch.setattr(choosing, "saving", lambda call, *_: len(call.nodes))
+    metasched.refresh()
+
 
 @pytest.fixture
 def graphs(monkeypatch):

@@ -1,6 +1,5 @@
 """`optimize(weights=...)`: rounds a model's layers to a format, tunes them, and measures what changed."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,8 @@ from metasched.torch.quantized.joining import lay_out_siblings
 from metasched.torch.quantized.layer import QuantizedLinear, make_quantized
 from metasched.torch.quantized.operator import layer_workload
 from metasched.torch.reports import LayerReport, Report, RowsReport
-from metasched.torch.searching import over, tune_all
+from metasched.torch.request import Request
+from metasched.torch.searching import over
 from metasched.workload import Matmul
 from metasched.workload.formats import Packing, format_of
 from metasched.workload.quantized import ROUNDED_WITH
@@ -82,19 +82,9 @@ def _run(
     return outputs.first or outputs.last, seen
 
 
-def optimize_quantized(
-    model: Any,
-    example: Example | None,
-    weights: str | None,
-    scaling: str | None,
-    rows: Sequence[range] | None,
-    db: str | None,
-    deadline: float,
-    measure: bool,
-    options: Mapping[str, Any],
-) -> Report:
+def optimize_quantized(model: Any, weights: str | None, scaling: str | None, request: Request) -> Report:
     """Layers that are quantised already are tuned too. A failure leaves the model as it was."""
-    start = monotonic()
+    start, example, db = monotonic(), request.example, request.db
     rounded, skipped = ({}, {}) if weights is None else _layers_to_round(model, format_of(weights).name)
     packed = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
     packings = {layer: layer.weight.packing for layer in packed.values()}
@@ -104,7 +94,7 @@ def optimize_quantized(
     wanted, failures, change, seconds = {}, {}, None, []
 
     def time_example() -> None:
-        if example and measure and rounded:
+        if example and request.timed and rounded:
             seconds.append(median(example.seconds() for _ in range(_TIMED_RUNS)))
 
     try:
@@ -117,8 +107,8 @@ def optimize_quantized(
             for layer, its_own in scalings.items():
                 layer.scaling = its_own
             if example:
-                wanted = {layer: _for_rows(counts, rows) for layer, counts in seen.items()}
-                failures = _tune(wanted, deadline, options)
+                wanted = {layer: _for_rows(counts, request.tokens) for layer, counts in seen.items()}
+                failures = _tune(wanted, request)
                 change = difference(before, _run(example, {}, {})[0])
                 time_example()
     except BaseException:
@@ -149,20 +139,11 @@ def _for_rows(counts: Counter[Matmul], rows: Sequence[range] | None) -> Counter[
     return Counter({each: counts.total() for seen in counts for each in over(rows, seen)}) if rows else counts
 
 
-def _tune(
-    wanted: Mapping[Any, Counter[Matmul]], deadline: float, options: Mapping[str, Any]
-) -> dict[Any, str]:
-    """Returns the reasons for which workloads have no result."""
+def _tune(wanted: Mapping[Any, Counter[Matmul]], request: Request) -> dict[Any, str]:
     searches: dict[tuple[Any, str | None], Counter[Matmul]] = defaultdict(Counter)
     for layer, counts in wanted.items():
         searches[layer.packed_v1.device, layer.db].update(counts)
-    failures: dict[Any, str] = {}
-    for place, ((device, db), counts) in enumerate(searches.items()):
-        left = max(deadline - monotonic(), 0.001) / (len(searches) - place)
-        failures |= tune_all(
-            counts, device, db, **options, **({"time": left} if left < math.inf else {})
-        ).failures
-    return failures
+    return request.tune(searches)
 
 
 def _layer_report(name: str, layer: Any, workloads: Any, failures: Mapping[Any, str]) -> LayerReport:

@@ -16,13 +16,13 @@ from metasched.codegen.stores import tma_can_store
 from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.grouped.spaces.gpu_routing import SortedRouting
+from metasched.spaces.occupancy import RESERVED_SHARED
 from metasched.target import Target
 from metasched.workload import Operand
 from metasched.workload.experts import Gate
 from metasched.workload.routed import Routed
 
 GATHER_WARPS = 2
-_RESERVED_SHARED = 1024  # the system takes this much beside every block
 _REGISTERS_A_SCHEDULER = 16384  # each of the four schedulers serves every fourth warp
 _WORKING_REGISTERS = 30  # addresses and counters, beside the sums
 
@@ -179,7 +179,7 @@ class Plan:
 
     @property
     def shared_limit(self) -> int:
-        return (self.target.shared_bytes + _RESERVED_SHARED) // self.blocks_per_sm - _RESERVED_SHARED
+        return (self.target.shared_bytes + RESERVED_SHARED) // self.blocks_per_sm - RESERVED_SHARED
 
     @property
     def registers_needed(self) -> int:

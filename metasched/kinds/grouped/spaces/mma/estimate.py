@@ -8,11 +8,12 @@ from metasched.codegen.emit import WARP
 from metasched.codegen.packed_fragments import MMA_K, lane_words
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.grouped.spaces.mma.plan import ProductPlan
+from metasched.spaces.occupancy import MOST_REGISTERS, REGISTER_FILE, resident_blocks
 from metasched.target import Target
 from metasched.workload.quantized import SCALE_BLOCK
 from metasched.workload.routed import Routed
 
-_REGISTER_FILE, _MOST_REGISTERS, _MOST_THREADS, _MOST_BLOCKS = 65536, 255, 1024, 16
+_MOST_THREADS, _MOST_BLOCKS = 1024, 16
 # These were fitted to timings on an H100 and an H200.
 _LATENCY = 800.0  # of device memory under load
 _BYTES_A_CYCLE = 19.0  # from device memory, as one multiprocessor sees it
@@ -41,7 +42,7 @@ def registers(plan: ProductPlan) -> int:
 def obstacle(plan: ProductPlan, target: Target) -> str | None:
     if plan.threads > _MOST_THREADS:
         return "too many threads"
-    if registers(plan) > min(_MOST_REGISTERS, _REGISTER_FILE // plan.threads):
+    if registers(plan) > min(MOST_REGISTERS, REGISTER_FILE // plan.threads):
         return "the sums and the fragments do not fit in registers"
     if plan.packing and plan.tiling.chunk % plan.packing.format.step:
         return "a warp takes whole steps of the packing"
@@ -51,10 +52,7 @@ def obstacle(plan: ProductPlan, target: Target) -> str | None:
 
 
 def resident(plan: ProductPlan, target: Target) -> int:
-    """The blocks that one multiprocessor holds. The driver keeps 1 KiB of shared memory for each."""
-    by_registers = _REGISTER_FILE // (registers(plan) * plan.threads)
-    by_memory = (target.shared_bytes + 1024) // (plan.shared_bytes + 1024)
-    return max(1, min(by_registers, by_memory, 1536 // plan.threads, _MOST_BLOCKS))
+    return min(resident_blocks(target, plan.threads, registers(plan), plan.shared_bytes), _MOST_BLOCKS)
 
 
 @functools.lru_cache(maxsize=256)

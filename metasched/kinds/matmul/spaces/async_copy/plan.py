@@ -11,10 +11,10 @@ from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, Transpos
 from metasched.codegen.stores import staging_row_bytes
 from metasched.codegen.tile_scheduler import MAX_TILES, TileOrder
 from metasched.integers import ceil_div
+from metasched.spaces.occupancy import REGISTER_FILE, RESERVED_SHARED
 from metasched.target import Target
 from metasched.workload import Matmul
 
-_REGISTERS_AN_SM = 65536
 _WORKING_REGISTERS = 24  # addresses and counters
 BOTH_INPUTS, SMALLER_INPUT = 1, 2  # values of `transpose` and `transpose_on_load`
 
@@ -136,11 +136,13 @@ class Plan:
         """The first hardware rule that these decisions break."""
         resident = self.threads * self.blocks_per_sm
         if self.sum_registers + self.fragment_registers + _WORKING_REGISTERS > min(
-            255, _REGISTERS_AN_SM // resident
+            255, REGISTER_FILE // resident
         ):
             return "the sums do not fit in registers"
         # The system takes 1 KiB beside every block.
-        if (self.shared_bytes + 1024) * self.blocks_per_sm > self.target.shared_bytes + 1024:
+        if (
+            self.shared_bytes + RESERVED_SHARED
+        ) * self.blocks_per_sm > self.target.shared_bytes + RESERVED_SHARED:
             return "the stages do not fit in shared memory"
         if self.transpose and self.transpose_on_load:
             return "the copies leave nothing to transpose"

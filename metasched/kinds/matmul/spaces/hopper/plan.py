@@ -19,10 +19,10 @@ from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.hopper.decisions import Decided
 from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER, order_is_fixed
+from metasched.spaces.occupancy import RESERVED_SHARED
 from metasched.workload import Matmul
 
 MAX_UNPROMOTED_SLABS = 2
-_RESERVED_SHARED = 1024  # the system takes this much beside every block
 _MAX_BOX_ROWS = 256  # TMA's limit
 _REGISTERS_A_SCHEDULER = 16384  # each of the four schedulers serves every fourth warp
 _WORKING_REGISTERS = 26  # addresses and counters, beside the sums
@@ -102,7 +102,7 @@ class Plan(Decided):
 
     @property
     def shared_limit(self) -> int:
-        return (self.target.shared_bytes + _RESERVED_SHARED) // self.blocks_per_sm - _RESERVED_SHARED
+        return (self.target.shared_bytes + RESERVED_SHARED) // self.blocks_per_sm - RESERVED_SHARED
 
     @property
     def registers_needed(self) -> int:

@@ -16,13 +16,14 @@ from metasched.kinds.matmul.spaces.quantized.decode_kernel import decode_program
 from metasched.kinds.matmul.spaces.quantized.decode_plan import Plan
 from metasched.records import Decisions
 from metasched.spaces.base import Program, Sketch, Space
+from metasched.spaces.occupancy import MOST_REGISTERS, REGISTER_FILE, resident_blocks
 from metasched.spaces.sampling_weights import favour_fastest, slowest
 from metasched.target import Target
 from metasched.workload import Matmul
 from metasched.workload.formats import Packing
 
 _STRUCTURE = ("tiles", "octets", "warps", "chunk", "ahead", "lean", "stages")
-_REGISTER_FILE, _MOST_REGISTERS, _MOST_WARPS = 65536, 255, 48  # of a multiprocessor, a thread, and resident
+_MOST_BLOCKS = 24  # in a multiprocessor
 _LAUNCH, _WAVE, _LATENCY = 3000, 3400, 470  # cycles
 _MEMORY_RATE, _L2_RATE = 18, 32  # bytes a cycle, for one multiprocessor
 
@@ -107,7 +108,7 @@ def _invariant_split(packing: Packing) -> tuple[int, int]:
 def _obstacle(plan: Plan, target: Target) -> str | None:
     if plan.ahead and plan.stages:
         return "weights are requested ahead in one way only"
-    if _registers(plan) > min(_MOST_REGISTERS, _REGISTER_FILE // (plan.warps * WARP)) - 8:
+    if _registers(plan) > min(MOST_REGISTERS, REGISTER_FILE // (plan.warps * WARP)) - 8:
         return "the weights in flight, the activations and the sums do not fit in registers"
     if plan.shared_bytes > target.shared_bytes:
         return "the warps' activations do not fit in shared memory"
@@ -117,10 +118,7 @@ def _obstacle(plan: Plan, target: Target) -> str | None:
 
 
 def _resident(plan: Plan, target: Target) -> int:
-    """The blocks that one multiprocessor holds."""
-    by_registers = _REGISTER_FILE // (_registers(plan) * plan.warps * WARP)
-    by_memory = target.shared_bytes // (plan.shared_bytes + 1024)
-    return max(1, min(by_registers, by_memory, _MOST_WARPS // plan.warps, 24))
+    return min(resident_blocks(target, plan.warps * WARP, _registers(plan), plan.shared_bytes), _MOST_BLOCKS)
 
 
 def _blocks_a_core(plan: Plan, target: Target) -> int:
