@@ -260,7 +260,7 @@ def generation_rates(before, after):
     same = int((old.sequences == new.sequences)[0, -NEW_TOKENS:].cumprod(0).sum())
     error = error_of(torch.cat(new.logits[: same + 1]), torch.cat(old.logits[: same + 1]))
     assert error < 0.05, error
-    seconds = race({"before": wall_timer(before), "after": wall_timer(after)}, 7)
+    seconds = race({"before": wall_timer(before), "after": wall_timer(after)}, 31)
     rates = ", ".join(f"{NEW_TOKENS / each:.0f} tokens/s {name}" for name, each in seconds.items())
     return f"{seconds['before'] / seconds['after']:.3f}x; {rates}; {same} equal tokens, error {error:.0e}"
 

@@ -21,7 +21,7 @@ from metasched.torch.launching import run_kernel
 Spans = tuple[tuple[int, int], ...]  # the least and the most rows of each
 
 _Tensor, _is_dynamo_compiling = torch.Tensor, torch.compiler.is_dynamo_compiling
-_linear = torch.nn.functional.linear
+_linear, _Parameter = torch.nn.functional.linear, torch.nn.Parameter
 _MOST_WASTED = 3
 
 
@@ -30,6 +30,11 @@ def _within(rows: int, spans: Spans) -> bool:
         if least <= rows <= most:
             return True
     return False
+
+
+def _version(tensor: Any) -> int | None:
+    """Tensors of inference mode do not count their changes."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def _unobserved() -> bool:
@@ -52,34 +57,36 @@ class SharedInput:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"waiting": None}
 
-    def _state(self, x: Any, weight: Any) -> tuple[int, ...]:
-        """Tensors of inference mode do not count their changes."""
-        return get_ident(), x.is_inference() or x._version, weight.is_inference() or weight._version
-
     def product(self, place: int, x: Any, weight: Any, db: str | None) -> Any:
+        state = get_ident(), _version(x)
         if place:
             waiting = self.waiting
             if waiting is None or waiting[0] is not x or place not in waiting[1]:
                 return None
-            y, its_weight, state = waiting[1].pop(place)
+            y, its_weight, version = waiting[1].pop(place)
             if not waiting[1]:
                 self.waiting, self.wasted = None, 0
-            return y if its_weight is weight and state == self._state(x, weight) else None
+            return y if its_weight is weight and state == waiting[2] and version == _version(weight) else None
         if self.waiting is not None:
             self.waiting, self.wasted = None, self.wasted + 1
-        if self.wasted >= _MOST_WASTED or (x.is_inference() and not self.observed):
+        if self.wasted >= _MOST_WASTED or (state[1] is None and not self.observed):
             return None
-        weights = [each.get("weight") for each in self.members]
-        biases = [bias for each in self.members if (bias := each.get("bias")) is not None]
-        if weights[0] is not weight or any(type(each) is not torch.nn.Parameter for each in weights + biases):
+        weights, biases = [], []
+        for member in self.members:  # comprehensions take twice as long
+            weights.append(its_weight := member.get("weight"))
+            if (bias := member.get("bias")) is not None:
+                biases.append(bias)
+            if type(its_weight) is not _Parameter or not (bias is None or type(bias) is _Parameter):
+                return None
+        if weights[0] is not weight:
             return None
         joined = run_kernel(x.contiguous(), weights, True, "bias" if biases else "", biases, db)
         if joined is None:
             return None
         # Unlike those of `split`, these views may be changed in place whatever autograd does later.
         parts = joined.unsafe_split_with_sizes([each.shape[0] for each in weights], -1)  # type: ignore[union-attr]
-        rest = {at: (parts[at], weights[at], self._state(x, weights[at])) for at in range(1, len(parts))}
-        self.waiting = x, rest
+        rest = {at: (parts[at], weights[at], _version(weights[at])) for at in range(1, len(parts))}
+        self.waiting = x, rest, state
         return parts[0]
 
 

@@ -18,7 +18,7 @@ from metasched.workload import Workload
 
 _TRIALS_A_TURN = {"cpu": 8, "cuda": 16}
 # A turn ends only after its batch is sampled, and on a CPU built. A command has yet to exit.
-_OVERRUN_SECONDS = {"cpu": 1.5, "cuda": 1.0}
+_OVERRUN_SECONDS = {"cpu": 1.5, "cuda": 0.7}
 # Operations that a device does in the time that it reads a byte; only the first turns' order depends on it.
 _BALANCE = {"cpu": 10, "cuda": 200}
 

@@ -140,9 +140,8 @@ class Plan:
         ):
             return "the sums do not fit in registers"
         # The system takes 1 KiB beside every block.
-        if (
-            self.shared_bytes + RESERVED_SHARED
-        ) * self.blocks_per_sm > self.target.shared_bytes + RESERVED_SHARED:
+        taken = (self.shared_bytes + RESERVED_SHARED) * self.blocks_per_sm
+        if taken > self.target.shared_bytes + RESERVED_SHARED:
             return "the stages do not fit in shared memory"
         if self.transpose and self.transpose_on_load:
             return "the copies leave nothing to transpose"
