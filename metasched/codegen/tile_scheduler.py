@@ -179,6 +179,5 @@ class PersistentScheduler:
         """This block's tile among those of its cluster."""
         tiling, cluster, block = self.tiling, self.tiling.cluster, self.thread.block
         group, row, column = tiling.order.locate(index, self.rows_of_tiles)
-        across = block // cluster.m if min(cluster.m, cluster.n) > 1 else block
-        row, column = row * cluster.m + block % cluster.m, column * cluster.n + across % cluster.n
+        row, column = row * cluster.m + block % cluster.m, column * cluster.n + block % cluster.n
         return Tile(group, row * tiling.tile_m, column * tiling.tile_n, self.valid_rows)

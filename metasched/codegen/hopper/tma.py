@@ -27,23 +27,6 @@ class TmaLoad:
     # Several operands may lie one below another in a buffer, each with a load of its own.
     part: int = 0
     parts: int = 1
-    # A cluster that shares both inputs has several groups of sharers. Its ranks run down its rows first.
-    groups: int = 1
-
-    @property
-    def _stride(self) -> int:
-        """From one sharer's rank to the next's."""
-        return 1 if self.axis else self.groups
-
-    def share_of(self, block: Expr) -> Expr:
-        return (block // self._stride if self._stride > 1 else block) % self.sharers
-
-    def receivers(self, block: Expr) -> Expr:
-        """A bit for the rank of each sharer."""
-        pattern = sum(1 << each * self._stride for each in range(self.sharers))
-        if self.groups == 1:
-            return pattern
-        return i32(pattern) << block % (self.sharers * self.groups) - self.share_of(block) * self._stride
 
     @property
     def map_name(self) -> str:
@@ -93,16 +76,12 @@ def load_box(
     barrier: Expr,
     sharers: int = 1,
     policy: Expr = None,
-    receivers: Expr = None,
 ) -> None:
-    """`place` runs from the innermost dimension.
-
-    The box lands in `sharers` blocks of the cluster: the first, or those whose bits are set in `receivers`.
-    """
+    """`place` runs from the innermost dimension. The box lands in all `sharers` blocks of the cluster."""
     instruction, extra = _LOAD, []
     if sharers > 1:
         instruction += ".multicast::cluster"
-        extra.append(cast(2**sharers - 1 if receivers is None else receivers, "uint16"))
+        extra.append(cast(2**sharers - 1, "uint16"))
     if policy is not None:
         instruction += ".L2::cache_hint"
         extra.append(policy)
@@ -121,7 +100,7 @@ class TmaLoader:
         buffer, start = self.stage.buffers[load.buffer], self.stage.offset(load.buffer)
         rows = buffer.box_rows // load.parts
         start += load.part * rows * ROW_BYTES
-        first_row = load.share_of(self.thread.block) * (rows // load.sharers)
+        first_row = self.thread.block % load.sharers * (rows // load.sharers)
         row, column = buffer.stored_order((tile.row, tile.column)[load.axis], step * buffer.tile_k)
         group = tile.group if buffer.source.stored.batch > 1 else 0
         for box in range(buffer.boxes):
@@ -131,10 +110,9 @@ class TmaLoader:
     def load(self, tile: Tile, step: Expr, stage: Expr, barrier: Expr, only: Sequence[TmaLoad] = ()) -> None:
         for load in only or self.loads:
             tensor_map, policy = self.thread.addresses[load.map_name], self.policies.get(load)
-            receivers = load.receivers(self.thread.block)
             for offset, coordinates in self.boxes(load, tile, step):
                 destination = self.thread.shared + u32(stage * self.stage.byte_count + offset)
-                load_box(destination, tensor_map, coordinates, barrier, load.sharers, policy, receivers)
+                load_box(destination, tensor_map, coordinates, barrier, load.sharers, policy)
 
 
 @dataclass(frozen=True)

@@ -42,16 +42,6 @@ CASES = {
         {"stream_k": 1, "blocks": 2},
     ),
     "stream-K of fp8": ("hopper", half(300, 2000, 2000, dtype="fp8"), {"stream_k": 1, "promote": 2}),
-    "both inputs shared": (
-        "hopper",
-        half(300, 500, 1000, epilogue="bias", min_m=1),
-        {"cluster_rows": 2, "cluster_columns": 2, "tile_columns": 80, "prefetch": 2, "early": 1},
-    ),
-    "both inputs shared, one along N": (
-        "hopper",
-        half(200, 328, 520, layout="nn"),
-        {"cluster_rows": 2, "cluster_columns": 2, "swap": 1},
-    ),
     "pushed sums": (
         "hopper",
         half(250, 500, 1000, epilogue="bias"),
@@ -191,16 +181,7 @@ def test_it_is_right_and_repeats_exactly(case, gpu, runner):
 
 
 @pytest.mark.parametrize(
-    "case",
-    [
-        "stream-K of a range",
-        "pushed to few",
-        "lean epilogue",
-        "odd width",
-        "copied in blocks",
-        "both inputs shared",
-        "both inputs shared, one along N",
-    ],
+    "case", ["stream-K of a range", "pushed to few", "lean epilogue", "odd width", "copied in blocks"]
 )
 def test_it_compiles_without_a_gpu(case):
     assert artifact_of(case, generic_gpu("sm_90a")).binary.startswith(b"\x7fELF")

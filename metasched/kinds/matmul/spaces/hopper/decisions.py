@@ -130,11 +130,10 @@ class Decided:
         sharers = (self.cluster_columns, self.cluster_rows)
         found = []
         for axis, (name, tile) in enumerate(self.stage.buffers.items()):
-            groups = sharers[1 - axis] if min(sharers) > 1 else 1
             paired = self.workload.gate and axis != self.swap
             sources = weights_of(self.workload, self.inputs) if paired else [tile.source]
             for part, source in enumerate(sources):
-                load = TmaLoad(name, axis, sharers[axis], axis == streamed, part, len(sources), groups)
+                load = TmaLoad(name, axis, sharers[axis], axis == streamed, part, len(sources))
                 found.append(
                     (load, replace(tile, source=source, extent=tile.extent // 2) if paired else tile)
                 )

@@ -113,10 +113,7 @@ def _arrangements(
     )
     if make().obstacle():
         return
-    # TMA takes twice as long for a row that straddles two lines, and sharing both inputs needs fewest rows.
-    straddles = not all(each.stored.rows_aligned(ROW_BYTES) for each in (inputs.a, inputs.b))
-    shapes = [*_MULTICASTS, *[(2, 2)] * (straddles and plan_type is Plan)]
-    clusters = [*((*shape, 1) for shape in shapes), *((1, 1, split) for split in splits if split > 1)]
+    clusters = [*((*shape, 1) for shape in _MULTICASTS), *((1, 1, split) for split in splits if split > 1)]
     for (rows, columns, split), resident in product(clusters, (1, 2)):
         whole = split > 1 or 1 in splits
         cuts = not in_order and split == resident == 1 and rows * columns <= 2
