@@ -173,9 +173,10 @@ def with_experts(report: Report, model: Any, request: Request) -> Report:
         LayerReport(name, each.inner, each.hidden, None, tuple(choices[name]))
         for name, (each, _) in layers.items()
     )
+    others = {name: reason for name, reason in report.skipped.items() if name not in named}
     return replace(
         report,
         layers=(*report.layers, *added),
-        skipped={**report.skipped, **skipped},
+        skipped=others | skipped,
         elapsed=report.elapsed + monotonic() - start,
     )

@@ -42,7 +42,7 @@ _layer = functools.lru_cache(maxsize=256)(Experts)
 
 
 def inputs_of(module: Any) -> list[Any]:
-    """Its two weights, and then their biases if it has any."""
+    """Its two weights, and then their biases if it has any. Only experts with a gate have these names."""
     biases = [module.gate_up_proj_bias, module.down_proj_bias] if module.has_bias else []
     return [module.gate_up_proj, module.down_proj, *biases]
 

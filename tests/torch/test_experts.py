@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from tiny_experts import FAMILIES, tiny
 from tiny_models import WIDTH, token_ids
 from untimed import tuned_without_a_race, won_by_the_library
@@ -169,6 +170,21 @@ def test_the_backend_replaces_transformers_experts(
     assert error(compiled(x[:, :4]), both(x[:, :4])) < 1e-5 and len(ran) == 1
 
 
+def test_experts_without_a_gate_stay_as_they_are(ran, bundle, compiling, graphs):
+    sizes = {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16, "n_routed_experts": 4}
+    config = transformers.NemotronHConfig(hidden_size=WIDTH, experts_implementation="batched_mm", **sizes)
+    block, x = (
+        transformers.models.nemotron_h.modeling_nemotron_h.NemotronHMoE(config),
+        torch.randn(1, 4, WIDTH),
+    )
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter)
+    expected = block(x)
+    assert error(torch.compile(block, backend="metasched", fullgraph=True)(x), expected) < 1e-5
+    report = metasched.torch.report(metasched.torch.optimize(block, x, db=bundle, measure=False))
+    assert "no gate" in report.skipped["experts"] and error(block(x), expected) < 1e-5 and not ran
+
+
 @pytest.mark.parametrize("speedup", [2, 0.5])
 def test_the_backend_replaces_grouped_products_that_are_faster(speedup, ran, compiling, graphs, monkeypatch):
     def decided(before, after, seconds):
@@ -216,6 +232,7 @@ def test_optimize_uses_the_kernels_and_restore_undoes_it(ran, bundle, monkeypatc
         f"model.layers.{n}.mlp.experts" for n in (0, 1)
     ]
     assert report.difference < 1e-4
+    assert sorted(report.skipped) == [f"model.layers.{n}.mlp.router" for n in (0, 1)]
     with torch.no_grad():
         for tokens, kernels in ((ids, 2), (token_ids(1, 20), 0)):
             ran.clear()

@@ -83,7 +83,7 @@ def _traced_layers(graph: Any, real: Mapping[Node, Any]) -> Iterator[_Traced]:
         stacks = [real[each] for each in held.values() if getattr(_fake(each), "ndim", 0) == 3]
         module = module_with(stacks[-1]) if stacks else None
         results = [each for each in nodes if each.users.keys() - inside and _fake(each) is not None]
-        if module is not None and _runs_as_written(module) and len(results) == 1:
+        if module is not None and module.has_gate and _runs_as_written(module) and len(results) == 1:
             weights = [held.get(id(each)) for each in inputs_of(module)]
             others = [each for each in read if each not in weights and getattr(_fake(each), "ndim", 0) > 0]
             yield from _recognised(module, nodes, weights, others, results[0])
