@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from metasched.quantization import PackedWeight
 from metasched.torch.experts import is_experts, layer_with
 from metasched.torch.quantized.checkpoint import Files, read_packed, read_tensors
 from metasched.torch.quantized.experts import Piece, make_quantized, packed_layer, stacked
+from metasched.torch.quantized.naming import Names
 from metasched.torch.quantized.readers import Reader
 from metasched.workload import Experts
 from metasched.workload.formats import TILE_ROWS, format_of
@@ -30,19 +31,8 @@ class StoredExperts:
     """One layer's. A checkpoint has a module for each projection of each expert, or two stacks."""
 
     name: str
-    modules: dict[str, Files] = field(default_factory=dict)
-
-    def holder(self, model: Any) -> tuple[str, Any]:
-        """transformers may have renamed the layer within its block, as it does Mixtral's."""
-        block = re.sub(r"(\.[0-9]+\.)\D*$", r"\1", self.name)
-        found = {
-            name: each for name, each in model.named_modules() if is_experts(each) and name.startswith(block)
-        }
-        if self.name not in found and len(found) != 1:
-            raise InputError(
-                f"{self.name} is quantised, but is no layer of experts of {type(model).__name__}"
-            )
-        return (self.name, found[self.name]) if self.name in found else found.popitem()
+    holder: str  # its name in the model
+    modules: dict[str, Files]
 
     def biases(self) -> dict[str, Any]:
         files = self.modules.get(self.name, {})
@@ -104,7 +94,11 @@ class StoredExperts:
 
     def hollow(self, model: Any, state: dict[str, Any]) -> Experts:
         """Gives the model's module empty weights, and `state` their like. Returns what it computes."""
-        name, module = self.holder(model)
+        name, module = self.holder, model.get_submodule(self.holder)
+        if not is_experts(module):
+            raise InputError(
+                f"{self.name} is quantised, but its class {type(module).__name__} is not supported"
+            )
         if isinstance(layer := layer_with(module, 1, torch.bfloat16), str):
             raise InputError(f"{self.name} is quantised, but {layer}")
         for each in _STACKS:
@@ -114,7 +108,7 @@ class StoredExperts:
         return layer
 
 
-def take_experts(modules: dict[str, Any], reader: Reader) -> list[StoredExperts]:
+def take_experts(modules: dict[str, Any], reader: Reader, names: Names) -> list[StoredExperts]:
     """Takes the quantised layers of experts out of a checkpoint's modules."""
     layers: dict[str, dict[str, Files]] = defaultdict(dict)
     for module, files in modules.items():
@@ -122,10 +116,21 @@ def take_experts(modules: dict[str, Any], reader: Reader) -> list[StoredExperts]
             layers[match[1]][module] = files
         elif any(name.startswith(_STACKS) for name in files):
             layers[module][module] = files
-    found = [StoredExperts(name, own) for name, own in layers.items() if _is_quantized(own, reader)]
+    found = [
+        StoredExperts(name, _holder(name, names), own)
+        for name, own in layers.items()
+        if _is_quantized(own, reader)
+    ]
     for module in (each for layer in found for each in layer.modules):
         del modules[module]
     return found
+
+
+def _holder(name: str, names: Names) -> str:
+    keys = (f"{name}.{_STACKS[1]}", *(f"{name}.0.{down}.weight" for *_, down in _PROJECTIONS))
+    if (place := next(filter(None, map(names.place, keys)), None)) is None:
+        raise InputError(f"{name} is quantised, but the model has no such layer of experts")
+    return place.module
 
 
 def _is_quantized(modules: Mapping[str, Files], reader: Reader) -> bool:

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError
 from metasched.quantization import PackedWeight
+from metasched.torch.quantized.layer_weight import LayerWeight
 from metasched.torch.quantized.operator import packed_linear
 from metasched.torch.searching import lasting_location
 
@@ -17,24 +19,51 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     """
 
     scaling: str | None
+    decoded: Any
 
     def __init__(self, weight: PackedWeight, bias: Any = None, order: Any = None, db: Any = None) -> None:
         super().__init__()
         self.register_parameter(
             "bias", None if bias is None else torch.nn.Parameter(bias, bias.requires_grad)
         )
-        self._hold(weight, order, lasting_location(db))
+        dtype = torch.get_default_dtype() if bias is None else bias.dtype
+        self._hold(weight, order, dtype, lasting_location(db))
 
-    def _hold(self, weight: PackedWeight, order: Any, db: str | None) -> None:
+    def _hold(self, weight: PackedWeight, order: Any, dtype: Any, db: str | None) -> None:
         self.format, (self.out_features, self.in_features), self.db = weight.format, weight.shape, db
         self.scaling = None
         # The name holds the packing's version, so a state dict never loads into a layer of another.
         self.register_buffer("packed_v1", torch.as_tensor(weight.data))
         self.register_buffer("order", order)
+        # Empty unless a model computes with `weight` itself. As a buffer it follows the model's dtype.
+        self.register_buffer("decoded", self.packed_v1.new_empty(0, dtype=dtype), persistent=False)
 
     @property
-    def weight(self) -> PackedWeight:
-        return PackedWeight(self.format, (self.out_features, self.in_features), self.packed_v1)
+    def weight(self) -> Any:
+        """A `PackedWeight`, which a model may also use as it would a `Linear`'s."""
+        if torch.compiler.is_compiling():  # a graph that reads only the dtype drops the decoding
+            return self.decoded if self.decoded.numel() else self._decode()
+        shape = self.out_features, self.in_features
+        return LayerWeight(self.format, shape, self.packed_v1, dtype=self.decoded.dtype, dense=self._dense)
+
+    def _decode(self) -> Any:
+        sizes = self.out_features, self.in_features
+        weight = torch.ops.metasched.dequantize(self.packed_v1, self.format, *sizes, self.decoded.dtype)
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def _dense(self) -> Any:
+        """Decoding runs on the host, so its result is kept."""
+        if not self.decoded.numel():
+            message = f"the weight of {self!r} is used as a tensor, so a decoded copy is kept"
+            warn_once((message,), message)
+            with torch.inference_mode(False):
+                self.decoded = self._decode()
+        return self.decoded
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if self.decoded.numel():
+            self.decoded.copy_(self._decode())
 
     @property
     def scheme(self) -> str:
@@ -67,7 +96,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
 def make_quantized(layer: Any, weight: PackedWeight, order: Any, db: str | None) -> None:
     """A `Linear` or `Conv1D` changes class in place, so its bias, its hooks and references to it stay."""
-    layer._parameters = {"bias": layer.bias}
+    dtype, layer._parameters = layer.weight.dtype, {"bias": layer.bias}
     layer._buffers, layer.__class__ = dict(layer._buffers), QuantizedLinear
     vars(layer).pop("_plan", None)
-    layer._hold(weight, order, db)
+    layer._hold(weight, order, dtype, db)

@@ -1,7 +1,6 @@
 """`load_quantized`: a published checkpoint as a transformers model, packed one layer at a time."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,12 +13,10 @@ from metasched.torch.quantized.checkpoint import read_packed, read_tensors, sche
 from metasched.torch.quantized.expert_loading import StoredExperts, take_experts
 from metasched.torch.quantized.joining import lay_out_siblings
 from metasched.torch.quantized.layer import make_quantized
+from metasched.torch.quantized.naming import Names
 from metasched.torch.quantized.readers import Reader, reader_for
 from metasched.torch.searching import lasting_location
 from metasched.workload import Experts
-
-# These say how to round activations and cached keys, which we leave in 16 bits.
-_OF_ACTIVATIONS = ("input_", "output_", "activation_scale", "k_scale", "v_scale", "q_scale")
 
 
 def load_quantized(
@@ -48,25 +45,27 @@ def load_quantized(
         vars(each).pop("quantization_config", None)  # or transformers would look for the format's own library
 
     modules: dict[str, dict[str, Path]] = defaultdict(dict)
-    unused = stock._keys_to_ignore_on_load_unexpected or ()  # such as layers that predict further tokens
+    names = Names(stock, config)
     for key, file in files.items():
-        if any(re.search(pattern, key) for pattern in unused):
-            continue
-        module, _, name = key.rpartition(".")
-        if not name.startswith(_OF_ACTIVATIONS) or name.endswith(("weight", "bias")):
+        if not names.is_unused(key):
+            module, _, name = key.rpartition(".")
             modules[module][name] = file
-    experts = take_experts(modules, reader)
-    quantized = [module for module, names in modules.items() if reader.marker & names.keys()]
+    experts = take_experts(modules, reader, names)
+    quantized = {
+        module: _name_in_model(module, names, stock)
+        for module, own in modules.items()
+        if reader.marker & own.keys()
+    }
     if not quantized and not experts:
         raise InputError(f"{path} holds no layer with a tensor named {' or '.join(sorted(reader.marker))}")
     dtype = dtype or getattr(config, "dtype", None)
     model, layers = _unquantized_part(stock, config, dtype, modules, quantized, experts)
     model.to(device)
     for stored, layer in zip(experts, layers, strict=True):
-        stored.pack(stored.holder(model)[1], layer, reader, location)
-    for module in quantized:
+        stored.pack(model.get_submodule(stored.holder), layer, reader, location)
+    for module, name in quantized.items():
         _pack_layer(
-            model.get_submodule(module), module, read_tensors(module, modules[module]), reader, location
+            model.get_submodule(name), module, read_tensors(module, modules[module]), reader, location
         )
     if (path / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(path)
@@ -75,35 +74,43 @@ def load_quantized(
     return model.eval()
 
 
+def _name_in_model(module: str, names: Names, stock: Any) -> str:
+    if (place := names.place(f"{module}.weight".lstrip("."))) is None:
+        raise InputError(f"{module} is quantised, but is no layer of {stock.__name__}")
+    if place.rearranged:
+        raise InputError(
+            f"{module} is quantised, but transformers splits, joins or permutes it while loading"
+        )
+    return place.module
+
+
 def _unquantized_part(
     stock: Any,
     config: Any,
     dtype: Any,
     modules: Mapping[str, Mapping[str, Path]],
-    quantized: list[str],
+    quantized: Mapping[str, str],
     experts: list[StoredExperts],
 ) -> tuple[Any, list[Experts]]:
     """transformers loads the model, whose quantised layers have been given empty weights.
 
+    `quantized` gives their names in the model, by those in the checkpoint.
     Also returns what each layer of experts computes.
     """
     computed: list[Experts] = []
     state = {
         f"{module}.{name}".lstrip("."): tensor
-        for module in modules.keys() - set(quantized)
+        for module in modules.keys() - quantized.keys()
         for name, tensor in read_tensors(module, modules[module]).items()
     }
 
     def build(model: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(model, *arguments, **keywords)
         computed[:] = [each.hollow(model, state) for each in experts]
-        layers = dict(model.named_modules())
-        for module in quantized:
-            layer: Any = layers.get(module)
-            if type(layer) is not torch.nn.Linear:
+        for module, name in quantized.items():
+            if type(layer := model.get_submodule(name)) is not torch.nn.Linear:
                 raise InputError(
-                    f"{module} is quantised, but is no Linear of {stock.__name__}; "
-                    "embeddings and renamed layers are not supported"
+                    f"{module} is quantised, but its class is {type(layer).__name__}, not Linear"
                 )
             if layer is model.get_output_embeddings() and config.tie_word_embeddings:
                 raise InputError(

@@ -1,0 +1,57 @@
+"""A quantised layer's `weight`.
+
+Models do not only call their layers. Many cast an input to `layer.weight.dtype`, and some, such as Mamba,
+multiply by `layer.weight` themselves.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from metasched.errors import InputError
+from metasched.quantization import PackedWeight
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LayerWeight(PackedWeight):
+    """For PyTorch's functions and a tensor's methods, it stands for the decoded weight."""
+
+    dtype: Any  # the model's
+    dense: Callable[[], Any]
+
+    requires_grad, ndim = False, 2
+
+    @property
+    def device(self) -> Any:
+        return self.data.device
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        given = *arguments, *keywords.values()
+        if any(isinstance(each, torch.dtype | torch.Tensor) for each in given):
+            return self._tensor("to").to(*arguments, **keywords)
+        return super().to(*arguments, **keywords)
+
+    def _tensor(self, operation: str) -> Any:
+        if operation == "__setitem__" or (operation.endswith("_") and not operation.endswith("__")):
+            raise InputError(f"a quantised weight cannot be changed in place, as by {operation}")
+        return self.dense().to(self.device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"a quantised weight has no attribute {name!r}")
+        return getattr(self._tensor(name), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tensor("__getitem__")[index]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        # `x.add_(weight)` changes x, and `torch.nn.init.normal_(weight)` the weight.
+        first = next(iter((*arguments, *(keywords or {}).values())))
+        arguments, keywords = tree_map_only(
+            cls, lambda each: each._tensor(function.__name__ * (each is first)), (arguments, keywords or {})
+        )
+        return function(*arguments, **keywords)
