@@ -7,8 +7,9 @@ import torch
 from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError
 from metasched.quantization import PackedWeight
+from metasched.runtime.torch_state import any_autocast
 from metasched.torch.quantized.layer_weight import LayerWeight
-from metasched.torch.quantized.operator import packed_linear
+from metasched.torch.quantized.operator import eagerly, packed_linear
 from metasched.torch.searching import lasting_location
 
 
@@ -73,18 +74,21 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         if x.shape[-1] != self.in_features:
             raise InputError(f"the input has {x.shape[-1]} features, and the layer takes {self.in_features}")
-        if self.order is not None:
-            x = x.index_select(-1, self.order)
-        if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        arguments = self.packed_v1, self.bias, self.scheme, self.out_features, self.db
+        buffers = self._buffers  # an attribute of a module takes a microsecond to find
+        if (order := buffers["order"]) is not None:
+            x = x.index_select(-1, order)
+        compiling = torch.compiler.is_compiling()
         if (
-            torch.compiler.is_compiling()
-        ):  # a graph then has the form of a dense layer's, which the fusions know
-            return packed_linear(x.reshape(-1, x.shape[-1]), *arguments).view(
-                *x.shape[:-1], self.out_features
-            )
-        return packed_linear(x, *arguments)
+            x.dtype is torch.float32
+            and (compiling or any_autocast())
+            and torch.is_autocast_enabled(x.device.type)
+        ):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        arguments = buffers["packed_v1"], self.bias, self.scheme, self.out_features, self.db
+        if not compiling:
+            return eagerly(x, *arguments)
+        # A graph then has the form of a dense layer's, which the fusions know.
+        return packed_linear(x.reshape(-1, x.shape[-1]), *arguments).view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

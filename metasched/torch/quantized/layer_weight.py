@@ -24,6 +24,9 @@ class LayerWeight(PackedWeight):
 
     requires_grad, ndim = False, 2
 
+    def __post_init__(self) -> None:
+        """The layer's weight was checked when it was packed, and T5 asks for it at every call."""
+
     @property
     def device(self) -> Any:
         return self.data.device

@@ -4,6 +4,7 @@ It chooses at each call, so a compiled graph serves every M. Its `format` is tha
 by `+row` or `+block` where the activations are rounded to fp8.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -15,12 +16,13 @@ from metasched.dispatch.counting import Tally, tally_for
 from metasched.dispatch.recording import note_call, recordings
 from metasched.dispatch.selection import choose, quiet, remember
 from metasched.dispatch.shortcut import Launch, launcher
+from metasched.dispatch.torch_product import is_direct
 from metasched.errors import InputError
 from metasched.quantization import PackedWeight
 from metasched.runtime.capture import loading_during_capture
 from metasched.runtime.kernel import Kernel
 from metasched.runtime.source import change_listeners
-from metasched.runtime.torch_state import hidden_from_dynamo
+from metasched.runtime.torch_state import disguised, hidden_from_dynamo
 from metasched.torch.launching import built_default
 from metasched.workload import Matmul
 
@@ -79,7 +81,8 @@ def _default_kernel(workload: Matmul, device: Any) -> Kernel | None:
 
 def _find_route(x: Any, tensors: Sequence[Any], format: str, n: int, db: str | None, fused: Fused) -> _Route:
     """A kernel trusts its addresses, so everything about the operands is checked here."""
-    workload = replace(layer_workload(len(x), n, x.shape[1], x.dtype, format, False), **fused._asdict())
+    *rows, k = x.shape
+    workload = replace(layer_workload(math.prod(rows), n, k, x.dtype, format, False), **fused._asdict())
     device, operands = (
         str(x.device),
         [each for name, each in workload.operands.items() if name not in ("a", "c")],
@@ -104,15 +107,16 @@ def _find_route(x: Any, tensors: Sequence[Any], format: str, n: int, db: str | N
         if not (is_layer or choice.kernel):
             return _Route(workload)
         kernel = choice.kernel or _default_kernel(workload, x.device)
-    launch = kernel and launcher(kernel, workload, (workload.m, n), x.dtype, x.device)
+    launch = kernel and launcher(kernel, workload, (*rows, n), x.dtype, x.device)
     return _Route(workload, tally_for(workload, device, choice), kernel, launch)
 
 
 def multiply_packed(
     x: Any, tensors: Sequence[Any], format: str, n: int, db: str | None, fused: Fused, counted: bool = True
 ) -> Any:
-    """`x` is a matrix, and `tensors` the workload's other inputs. None if no tuned kernel has the fusion."""
-    key: tuple[Any, ...] = x.shape, x.dtype, x.device, format, n, db, fused
+    """`tensors` are the workload's inputs after `x`. None if no tuned kernel has the fusion."""
+    dtype = x.dtype
+    key: tuple[Any, ...] = x.shape, dtype, x.device, format, n, db, fused
     for each in tensors:
         key += each.shape, each.dtype, each.device
     route = _routes.get(key) or remember(_routes, key, _find_route(x, tensors, format, n, db, fused))
@@ -123,23 +127,36 @@ def multiply_packed(
         if recordings:
             note_call(route.workload)
     if route.kernel is None or route.launch is None:
-        slices = x.split(_DEFAULT_ROWS[x.device.type][-1][1])
-        return torch.cat([multiply_packed(rows, tensors, format, n, db, fused, False) for rows in slices])
-    a = (x.bfloat16() if x.dtype is torch.float32 else x).contiguous()
-    rest = [(each.to(x.dtype) if each.is_floating_point() else each).contiguous() for each in tensors]
-    if (c := route.launch(a.data_ptr(), *(each.data_ptr() for each in rest))) is not None:
+        slices = x.flatten(0, -2).split(_DEFAULT_ROWS[x.device.type][-1][1])
+        results = [multiply_packed(rows, tensors, format, n, db, fused, False) for rows in slices]
+        return torch.cat(results).view(*x.shape[:-1], n)
+    a = (x.bfloat16() if dtype is torch.float32 else x).contiguous()
+    rest, addresses = [], [a.data_ptr()]
+    for each in tensors:
+        each = (each if each.dtype in (dtype, torch.int32) else each.to(dtype)).contiguous()
+        rest.append(each)
+        addresses.append(each.data_ptr())
+    if (c := route.launch(*addresses)) is not None:
         return c
     # The slower call copies what is misaligned.
     others = list(route.workload.operands.values())[3:]
     named = {operand.name: each.view(operand.shape) for operand, each in zip(others, rest[1:], strict=True)}
-    return route.kernel(a, rest[0], **named)
+    return route.kernel(a.view(-1, a.shape[-1]), rest[0], **named).view(*x.shape[:-1], n)
 
 
 def run_layer(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None) -> Any:
     if not x.numel():
         return x.new_empty(*x.shape[:-1], n)
     tensors, fused = ((data,), PLAIN) if bias is None else ((data, bias), WITH_BIAS)
-    return multiply_packed(x.reshape(-1, x.shape[-1]), tensors, format, n, db, fused).view(*x.shape[:-1], n)
+    return multiply_packed(x, tensors, format, n, db, fused)
+
+
+def eagerly(x: Any, data: Any, bias: Any, format: str, n: int, db: str | None) -> Any:
+    """Going through PyTorch's dispatcher would take longer than a decoding step's kernel."""
+    direct = is_direct(x, data, bias) and x.layout is torch.strided and not x.is_meta
+    if direct and not (disguised(x) or (bias is not None and disguised(bias))):
+        return run_layer(x, data, bias, format, n, db)
+    return packed_linear(x, data, bias, format, n, db)
 
 
 def _dequantize(data: Any, format: str, n: int, k: int, dtype: Any) -> Any:
