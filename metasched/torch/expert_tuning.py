@@ -1,7 +1,7 @@
 """The part of `optimize` for transformers' experts: tunes them, and keeps them if the model gains."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from time import monotonic
@@ -47,8 +47,14 @@ def use_kernels(modules: Sequence[Any], db: str | None) -> None:
     """Layers share their config, so all note what it said before any changes it."""
     for module in modules:
         vars(module)[SETTINGS] = Settings(db, module.config._experts_implementation)
+    resume_experts(modules)
+
+
+def resume_experts(modules: Iterable[Any]) -> None:
+    """Makes the configs agree with the modules that have our settings."""
     for module in modules:
-        module.config._experts_implementation_internal = NAME
+        if SETTINGS in vars(module):
+            module.config._experts_implementation_internal = NAME
 
 
 def restore_experts(model: Any) -> None:

@@ -3,16 +3,19 @@
 import copy
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from tiny_models import PLAIN, hits, planted, token_ids
+from tiny_models import llama as tiny_llama
 
 import metasched
 from metasched import InputError
-from metasched.torch import QuantizedLinear, load_quantized, optimize, report
+from metasched.torch import QuantizedLinear, layer_tuning, load_quantized, optimize, report
 
 # Layers that each format's own library wrote and read back: see make.py there.
 WRITTEN = Path(__file__).parents[1] / "data/checkpoints"
@@ -127,6 +130,13 @@ def test_an_untuned_checkpoint_generates_on_default_kernels(target, tmp_path):
     with pytest.raises(InputError, match="has 255 features, and the layer takes 256"):
         layer(x[:, 1:])
     assert layer(x[:0]).shape == (0, 32)
+    with torch.no_grad():  # a call that nothing watches goes around PyTorch's dispatcher
+        misaligned, negated = torch.cat([x[0, :1], x.flatten()])[1:].view(1, 3, 256), torch._neg_view(-x)
+        assert torch.equal(layer(misaligned), compiled[None]) and torch.equal(layer(negated), compiled)
+        assert torch.equal(layer(x[1]), layer(x[1:2])[0])
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            layer(x)
+        assert "metasched::packed_linear" in {each.name for each in profile.events()}
     other = QuantizedLinear(metasched.quantize(torch.ones(32, 256), layer.format), order=torch.arange(256))
     other.load_state_dict(layer.state_dict())
     assert torch.equal(other.to(target.kind)(x), compiled)
@@ -187,6 +197,21 @@ def test_a_folder_without_a_quantised_model_is_refused(tmp_path):
         load_quantized(tmp_path)
 
 
+def test_layers_that_keep_their_precision_get_tuned_kernels(cpu, tmp_path_factory, monkeypatch):
+    db, model, ids = planted(tmp_path_factory, cpu, PLAIN), tiny_llama(), token_ids(1, 3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(layer_tuning, "keep_what_helps", Mock(side_effect=KeyboardInterrupt))
+        optimize(model, ids, weights="int8", db=db, measure=False)
+    assert torch.equal(model(ids).logits, tiny_llama()(ids).logits), "the rounding must be undone too"
+
+    for example in (ids, None):
+        optimize(model, example, weights="int8", db=db, measure=False)
+        with torch.no_grad(), hits() as ran:
+            model(ids)
+        assert ran[PLAIN.at(3)] == 1 and report(model).layers[-1].name == "lm_head"
+        assert report(model).skipped["lm_head"].startswith("not rounded")
+
+
 def test_optimize_rounds_tunes_and_reports_the_change(target, db):
     model = llama(mlp_bias=True).float().to(target.kind)
     torch.nn.init.normal_(model.get_submodule(DOWN).bias, std=0.02)
@@ -197,7 +222,8 @@ def test_optimize_rounds_tunes_and_reports_the_change(target, db):
 
     assert optimize(model, ids, weights="int4:g128", db=db, trials=1, strategy="replay-trace") is model
     found, layer = report(model), model.get_submodule(DOWN)
-    assert [(each.name, each.changed) for each in found.layers] == [(DOWN, True)]
+    assert (found.layers[0].name, found.layers[0].changed) == (DOWN, True)
+    assert len(found.layers) == 8 and found.speedup > 0
     assert "keep their precision" in found.skipped["lm_head"]
     assert "K must be a multiple of 128" in found.skipped["model.layers.0.mlp.up_proj"]
     assert found.difference == pytest.approx(error(model(ids).logits, original(ids).logits.cpu()), rel=0.01)

@@ -26,7 +26,7 @@ from metasched.torch.inductor.calls import Successors, rewrite
 from metasched.torch.inductor.choosing import Settings, chosen_calls
 from metasched.torch.inductor.experts import replace_experts, replace_grouped_products
 from metasched.torch.inductor.packed import fuse_packed_layers
-from metasched.torch.optimizing import DB_TAG
+from metasched.torch.layer_tuning import DB_TAG
 from metasched.torch.searching import check_options, lasting_location
 
 _HOOK = "post_grad_custom_pre_pass"  # it sees the forward and the backward graph, in ATen's operators

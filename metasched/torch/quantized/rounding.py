@@ -1,10 +1,9 @@
-"""`optimize(weights=...)`: rounds a model's layers to a format, tunes them, and measures what changed."""
+"""`optimize(weights=...)`: rounds a model's layers to a format, and tunes them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from statistics import median
 from time import monotonic
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from metasched.errors import InputError
 from metasched.hardware import usable_cpus
 from metasched.quantization import quantize
-from metasched.torch.examples import Example, difference
+from metasched.torch.examples import Example
 from metasched.torch.launching import choice_for
 from metasched.torch.layers import as_linear, find_layers
 from metasched.torch.quantized.joining import lay_out_siblings
@@ -26,7 +25,6 @@ from metasched.workload import Matmul
 from metasched.workload.formats import Packing, format_of
 from metasched.workload.quantized import ROUNDED_WITH
 
-_TIMED_RUNS = 5
 _MOST_THREADS = 16  # each holds one weight on the host
 
 
@@ -38,16 +36,16 @@ def _layers_to_round(model: Any, weights: str) -> tuple[dict[str, Any], dict[str
     encoders = [each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoderLayer)]
     for name, layer in named.items():
         if layer is head or holders[id(layer.weight)] > 1:
-            skipped[name] = "the output layer and shared weights keep their precision"
+            skipped[name] = "not rounded: the output layer and shared weights keep their precision"
         elif any(layer in each.children() for each in encoders):
-            skipped[name] = "its parent reads its weight directly"
+            skipped[name] = "not rounded: its parent reads its weight directly"
         elif layer.weight.dtype is torch.float64:
-            skipped[name] = "its weight is float64"
+            skipped[name] = "not rounded: its weight is float64"
         else:
             try:
                 Packing(format_of(weights), *as_linear(layer).shape)
             except InputError as error:
-                skipped[name] = str(error)
+                skipped[name] = f"not rounded: {error}"
     return {name: layer for name, layer in named.items() if name not in skipped}, skipped
 
 
@@ -64,10 +62,10 @@ def _scalings(layers: Mapping[Any, Packing], scaling: str | None) -> dict[Any, s
     return found | suited
 
 
-def _run(
+def _workloads(
     example: Example, layers: Mapping[Any, Packing], scalings: Mapping[Any, str]
-) -> tuple[list[Any], dict[Any, Counter[Matmul]]]:
-    """The example's outputs, and how often each layer has each workload once it is packed like this."""
+) -> dict[Any, Counter[Matmul]]:
+    """How often each layer has each workload in the example, once it is packed like this."""
     seen: dict[Any, Counter[Matmul]] = defaultdict(Counter)
 
     def note(layer: Any, _inputs: Any, y: Any) -> None:
@@ -75,53 +73,35 @@ def _run(
             sizes, scheme = (rows, packing.n, packing.k), f"{packing.format.name}+{scalings.get(layer, '')}"
             seen[layer][layer_workload(*sizes, y.dtype, scheme, layer.bias is not None)] += 1
 
-    with ExitStack() as hooks:
+    with example.preserving(), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note))
-        outputs = example.outputs()
-    return outputs.first or outputs.last, seen
+        example.prepared()()
+    return seen
 
 
 def optimize_quantized(model: Any, weights: str | None, scaling: str | None, request: Request) -> Report:
-    """Layers that are quantised already are tuned too. A failure leaves the model as it was."""
+    """Layers that are quantised already are tuned too."""
     start, example, db = monotonic(), request.example, request.db
     rounded, skipped = ({}, {}) if weights is None else _layers_to_round(model, format_of(weights).name)
     packed = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear)}
     packings = {layer: layer.weight.packing for layer in packed.values()}
     packings |= {layer: Packing(format_of(weights), *as_linear(layer).shape) for layer in rounded.values()}
     scalings = _scalings(packings, scaling)
-    earlier = [(layer, type(layer), dict(vars(layer))) for layer in packings]
-    wanted, failures, change, seconds = {}, {}, None, []
-
-    def time_example() -> None:
-        if example and request.timed and rounded:
-            seconds.append(median(example.seconds() for _ in range(_TIMED_RUNS)))
-
-    try:
-        with example.preserving() if example else ExitStack():
-            before, seen = _run(example, packings, scalings) if example else ([], {})
-            time_example()
-            _round({layer: packings[layer] for layer in rounded.values()}, db)
-            for layer in packed.values():
-                layer.db = db or layer.db
-            for layer, its_own in scalings.items():
-                layer.scaling = its_own
-            if example:
-                wanted = {layer: _for_rows(counts, request.tokens) for layer, counts in seen.items()}
-                failures = _tune(wanted, request)
-                change = difference(before, _run(example, {}, {})[0])
-                time_example()
-    except BaseException:
-        for layer, original, attributes in earlier:
-            layer.__class__, layer.__dict__ = original, attributes
-        raise
+    seen = _workloads(example, packings, scalings) if example else {}
+    _round({layer: packings[layer] for layer in rounded.values()}, db)
+    for layer in packed.values():
+        layer.db = db or layer.db
+    for layer, its_own in scalings.items():
+        layer.scaling = its_own
+    wanted = {layer: _for_rows(counts, request.tokens) for layer, counts in seen.items()}
+    failures = _tune(wanted, request)
     lay_out_siblings(model)
     layers = tuple(
         _layer_report(name, layer, wanted.get(layer, ()), failures)
         for name, layer in (packed | rounded).items()
     )
-    seconds_before, speedup = (seconds[0], seconds[0] / seconds[1]) if seconds else (None, None)
-    return Report(layers, skipped, monotonic() - start, seconds_before, speedup, change)
+    return Report(layers, skipped, monotonic() - start)
 
 
 def _round(layers: Mapping[Any, Packing], db: str | None) -> None:

@@ -1,4 +1,4 @@
-"""`optimize(weights=..., scaling=...)` for a model that may have experts."""
+"""`optimize` for a model that has or is to get packed weights: its layers, its experts, and the rest."""
 
 from dataclasses import replace
 from statistics import median
@@ -6,10 +6,11 @@ from time import monotonic
 from typing import Any
 
 from metasched.errors import InputError
-from metasched.torch.examples import difference
+from metasched.torch.examples import Example, difference
 from metasched.torch.expert_ops import described
 from metasched.torch.expert_tuning import experts_in, has_tunable_experts, restore_experts, with_experts
 from metasched.torch.experts import layer_of
+from metasched.torch.layer_tuning import optimize_layers
 from metasched.torch.layers import find_layers
 from metasched.torch.quantized.experts import QuantizedExperts, packed_layer, round_experts
 from metasched.torch.quantized.layer import QuantizedLinear
@@ -21,6 +22,7 @@ from metasched.workload.formats import format_of
 from metasched.workload.quantized import ROUNDED_WITH
 
 _TIMED_RUNS = 5
+_SHARE_FOR_PACKED = 0.75  # of the time, where other layers remain, such as the output layer
 
 
 def _round(model: Any, weights: str, db: str | None) -> dict[str, str]:
@@ -31,7 +33,7 @@ def _round(model: Any, weights: str, db: str | None) -> dict[str, str]:
             try:
                 rounded = packed_layer(layer, weights)
             except InputError as error:
-                skipped[name] = str(error)
+                skipped[name] = f"not rounded: {error}"
             else:
                 round_experts(module, rounded, db)
     return skipped
@@ -53,44 +55,49 @@ def _scaling_of_others(model: Any, weights: str | None, scaling: str | None) -> 
     return None if scaling in ROUNDED_WITH and ROUNDED_WITH[scaling] not in formats else scaling
 
 
-def optimize_rounded(model: Any, weights: str | None, scaling: str | None, request: Request) -> Report:
-    """`optimize_quantized`, and the same for the model's experts. A failure leaves the model as it was."""
+def _packed_parts(model: Any, weights: str | None, scaling: str | None, request: Request) -> Report:
     if not has_tunable_experts(model):
         return optimize_quantized(model, weights, scaling, request)
-    example = request.example
+    halfway, dense_scaling = (monotonic() + request.deadline) / 2, _scaling_of_others(model, weights, scaling)
+    report = optimize_quantized(model, weights, dense_scaling, replace(request, deadline=halfway))
+    restore_experts(model)
+    skipped = _round(model, weights, request.db) if weights else {}
+    if scaling and not _round_inputs(model, scaling) and not dense_scaling:
+        raise InputError(f"scaling {scaling} is for layers with {ROUNDED_WITH[scaling]} weights; found none")
+    report = with_experts(report, model, request)
+    return replace(report, skipped={**report.skipped, **skipped})
 
-    def measured() -> tuple[list[Any], float | None]:
-        if not (example and (weights or scaling)):
-            return [], None
-        with example.preserving():
-            outputs = example.outputs()
-            seconds = median(example.seconds() for _ in range(_TIMED_RUNS)) if request.timed else None
-        return outputs.first or outputs.last, seconds
 
-    start, earlier = monotonic(), [(each, type(each), dict(vars(each))) for each in model.modules()]
-    try:
-        expected, before = measured()
-        halfway, dense_scaling = (
-            (monotonic() + request.deadline) / 2,
-            _scaling_of_others(model, weights, scaling),
+def _measured(example: Example, timed: bool) -> tuple[list[Any], float | None]:
+    with example.preserving():
+        outputs = example.outputs()
+        seconds = median(example.seconds() for _ in range(_TIMED_RUNS)) if timed else None
+    return outputs.first or outputs.last, seconds
+
+
+def optimize_rounded(
+    model: Any, weights: str | None, scaling: str | None, request: Request, end: float
+) -> Report:
+    """Layers that keep their precision are then optimised as any model's, until `end`."""
+    start, example = monotonic(), request.example
+    expected, before = _measured(example, request.timed) if example else ([], None)
+    share = _SHARE_FOR_PACKED if find_layers(model)[0] else 1
+    report = _packed_parts(
+        model, weights, scaling, replace(request, deadline=start + share * (request.deadline - start))
+    )
+    if find_layers(model)[0]:
+        others, served = (
+            optimize_layers(model, request, end - monotonic()),
+            {each.name for each in report.layers},
         )
-        report = optimize_quantized(model, weights, dense_scaling, replace(request, deadline=halfway))
-        restore_experts(model)
-        skipped = _round(model, weights, request.db) if weights else {}
-        if scaling and not _round_inputs(model, scaling) and not dense_scaling:
-            raise InputError(
-                f"scaling {scaling} is for layers with {ROUNDED_WITH[scaling]} weights; found none"
-            )
-        report = with_experts(report, model, request)
-        found, after = measured()
-    except BaseException:
-        restore_experts(model)
-        for module, original, attributes in earlier:
-            module.__class__, module.__dict__ = original, attributes
-        raise
-    if expected:
+        skipped = {name: why for name, why in others.skipped.items() if name not in served}
+        report = replace(
+            report, layers=(*report.layers, *others.layers), skipped={**skipped, **report.skipped}
+        )
+    if example:
+        found, after = _measured(example, request.timed)
         speedup = before / after if before and after else None
         report = replace(
             report, seconds_before=before, speedup=speedup, difference=difference(expected, found)
         )
-    return replace(report, skipped={**report.skipped, **skipped}, elapsed=monotonic() - start)
+    return replace(report, elapsed=monotonic() - start)
