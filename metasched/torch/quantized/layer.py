@@ -61,8 +61,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
                 self.decoded = self._decode()
         return self.decoded
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
         if self.decoded.numel():
             self.decoded.copy_(self._decode())
 

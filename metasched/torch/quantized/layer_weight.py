@@ -38,7 +38,7 @@ class LayerWeight(PackedWeight):
         return super().to(*arguments, **keywords)
 
     def _tensor(self, operation: str) -> Any:
-        if operation == "__setitem__" or (operation.endswith("_") and not operation.endswith("__")):
+        if operation.endswith("_") and not operation.endswith("__"):
             raise InputError(f"a quantised weight cannot be changed in place, as by {operation}")
         return self.dense().to(self.device)
 
