@@ -13,7 +13,7 @@ import torch
 
 from metasched.dispatch.selection import warn_once
 from metasched.dispatch.torch_product import plain
-from metasched.kinds.grouped.library import gate_of
+from metasched.kinds.grouped.library import clamp_of, gate_of
 from metasched.runtime import torch_state
 from metasched.torch.expert_ops import Stored, described, experts, stored_for, within
 from metasched.workload import Experts
@@ -49,7 +49,7 @@ def inputs_of(module: Any) -> list[Any]:
 
 def _gate_settings(module: Any) -> tuple[Any, ...]:
     activation = type(getattr(module, "act_fn", None)).__name__
-    return activation, getattr(module, "alpha", None) or 0.0, getattr(module, "limit", None) or 0.0
+    return activation, *clamp_of(module)
 
 
 def layer_with(module: Any, top_k: int, dtype: Any) -> Experts | str:

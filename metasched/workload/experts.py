@@ -21,14 +21,15 @@ _PLAIN_GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_tanh": "g
 
 @dataclass(frozen=True)
 class Gate:
-    """`activation(gate) * up`, where `name` is a step of an epilogue. Or gpt-oss's, with its constants:
+    """`activation(gate) * up`, where `name` is a step of an epilogue. Or a clamped one, as in gpt-oss:
 
-    `g * sigmoid(alpha * g) * (u + 1)`, where g is the gate up to `limit`, and u is up within ±`limit`.
+    `g * sigmoid(alpha * g) * (u + offset)`, where g is the gate up to `limit`, and u is up within ±`limit`.
     """
 
     name: str
     alpha: float = 1.702
     limit: float = 7.0
+    offset: float = 1.0
 
     @classmethod
     def parse(cls, activation: Any) -> Self:
@@ -36,17 +37,21 @@ class Gate:
         if text in _PLAIN_GATES:
             return cls(_PLAIN_GATES[text])
         number = r"([0-9]*\.?[0-9]+)"
-        if match := re.fullmatch(rf"(?:{CLAMPED}|gpt_oss)(?:\({number},{number}\))?", text):
+        if match := re.fullmatch(
+            rf"(?:{CLAMPED}|gpt_oss)(?:\({number},{number}(?:,([01])(?:\.0)?)?\))?", text
+        ):
             gate = cls(CLAMPED, *(float(each) for each in match.groups() if each))
             if all(1e-3 <= each <= math.sqrt(MAX_EXTENT) for each in (gate.alpha, gate.limit)):
                 return gate
         raise InputError(
             f"unknown activation {activation!r}; use silu, gelu, gelu_tanh, {CLAMPED} as in gpt-oss, "
-            f"or {CLAMPED}(alpha,limit) with two positive numbers"
+            f"{CLAMPED}(alpha,limit) with two positive numbers, "
+            f"or {CLAMPED}(alpha,limit,0) to add nothing to up"
         )
 
     def __str__(self) -> str:
-        return self.name if self == Gate(self.name) else f"{self.name}({self.alpha!r},{self.limit!r})"
+        constants = f"{self.alpha!r},{self.limit!r}" + ",0" * (not self.offset)
+        return self.name if self == Gate(self.name) else f"{self.name}({constants})"
 
 
 @dataclass(frozen=True, repr=False)

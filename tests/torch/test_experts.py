@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -21,6 +22,10 @@ from metasched.torch.timing import Comparison
 
 LAYER = Experts(range(1, 13), WIDTH, 16, 4, 2)
 GPT_OSS = replace(LAYER, activation="gpt-oss", layout="nn", interleaved=True, bias=True)
+CLAMPED = {
+    "deepseek_v4.DeepseekV4": replace(LAYER, activation="clamped_silu(1,10,0)"),
+    "minimax_m3_vl.MiniMaxM3VL": replace(LAYER, activation="gpt-oss"),
+}
 HALF = replace(LAYER, dtype="bf16", routing="skew:1")
 PRODUCT = GroupedMatmul(range(1, 13), 16, 8, 3, "bf16")
 
@@ -28,7 +33,7 @@ PRODUCT = GroupedMatmul(range(1, 13), 16, 8, 3, "bf16")
 @pytest.fixture(scope="module")
 def bundle(cpu, tmp_path_factory):
     db = tmp_path_factory.mktemp("experts") / "tuning.db"
-    for workload in (LAYER, GPT_OSS, HALF, PRODUCT, *metasched.backward(PRODUCT)):
+    for workload in (LAYER, GPT_OSS, *CLAMPED.values(), HALF, PRODUCT, *metasched.backward(PRODUCT)):
         tuned_without_a_race(workload, cpu, db)
     metasched.bundle(db.with_suffix(".zip"), db=db)
     return db.with_suffix(".zip")
@@ -63,6 +68,25 @@ def test_models_agree_with_their_own_experts(family, ran, caplog):
         assert ran == [GPT_OSS if family == "gpt_oss" else LAYER] * 2
         generated = [each.generate(ids[:1], max_new_tokens=3, min_new_tokens=3) for each in (ours, theirs)]
     assert torch.equal(*generated) and len(ran) == 8 and not warnings(caplog)
+
+
+@pytest.mark.parametrize("name", CLAMPED)
+def test_other_models_clamp_their_gates_in_their_own_ways(name, ran, compiling):
+    family, prefix = name.split(".")
+    config = transformers.AutoConfig.for_model(family).get_text_config()
+    config.update({"hidden_size": WIDTH, "intermediate_size": 16, "num_local_experts": 4})
+    layer = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), f"{prefix}Experts")(
+        config
+    )
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+    inputs = 3 * torch.randn(6, WIDTH), torch.rand(6, 4).topk(2).indices, torch.rand(6, 2)
+    config._experts_implementation_internal = "eager"
+    expected = layer(*inputs)
+    config._experts_implementation_internal = "metasched"
+    for each in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        assert error(each(*inputs), expected) < 1e-5
+    assert ran == [CLAMPED[name]] * 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])  # whose routers give bfloat16 and float32

@@ -24,6 +24,7 @@ VARIANTS = [
     Experts(*LAYER, "bf16", "gpt-oss", interleaved=True, bias=True, weights="mxfp4"),
     Experts(*LAYER, activation="clamped_silu(1.5,12)"),
     Experts(*LAYER, activation="clamped_silu(1.51,2)"),
+    Experts(*LAYER, activation="clamped_silu(1.51,2,0)"),
     Experts(*LAYER, "bf16", weights="fp8:b128", scaling="block"),
 ]
 
@@ -46,6 +47,7 @@ def test_descriptions_and_symbols():
         (lambda: Experts(1, 8, 8, 4, 5), "top_k must be at most 4"),
         (lambda: Experts(*LAYER, activation="relu"), "unknown activation"),
         (lambda: Experts(*LAYER, activation="clamped_silu(0,7)"), "two positive numbers"),
+        (lambda: Experts(*LAYER, activation="clamped_silu(1,7,2)"), "to add nothing to up"),
         (lambda: Experts(*LAYER, layout="tn"), "layout nt or nn"),
         (lambda: Experts(*LAYER, bias="yes"), "True or False"),
         (lambda: Experts(*LAYER, weights="int8"), "need dtype f16 or bf16"),

@@ -12,4 +12,4 @@ def gated(gate: Gate, functions: Any, g: Any, up: Any) -> Any:
         return OPS[gate.name].formula(functions, g) * up
     g = functions.at_most(g, gate.limit)
     negated_up = functions.at_most(-functions.at_most(up, gate.limit), gate.limit)
-    return g * functions.sigmoid(g * gate.alpha) * (1.0 - negated_up)
+    return g * functions.sigmoid(g * gate.alpha) * (gate.offset - negated_up)

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from metasched.baselines.numpy_matmul import NumpyMath, array_at
+from metasched.errors import InputError
 from metasched.kinds.grouped.cases import scaled_rows, spread
 from metasched.kinds.grouped.gating import gated
 from metasched.kinds.grouped.routings import bounds_of
@@ -71,6 +73,12 @@ class TorchLibrary:
         return activation(g) * up if activation else gated(gate, self, g, up)
 
 
+def clamp_of(module: Any) -> tuple[Any, Any]:
+    """The alpha and the limit of transformers' experts, under the names that models use. No limit is 0."""
+    alpha = getattr(module, "alpha", None) or getattr(module, "swiglu_alpha", None) or 1.0
+    return alpha, getattr(module, "limit", None) or getattr(module, "swiglu_limit", None) or 0.0
+
+
 def gate_of(module: Any) -> tuple[str, bool] | None:
     """Of transformers' experts: the activation, and whether gate and up alternate.
 
@@ -82,8 +90,9 @@ def gate_of(module: Any) -> tuple[str, bool] | None:
     values = torch.cat([-sizes, sizes])
     g, up = (each.flatten()[None] for each in torch.meshgrid(values, values[::9], indexing="ij"))
     names = ["silu", "gelu", "gelu_tanh"]
-    if hasattr(module, "alpha") and hasattr(module, "limit"):
-        names.append(f"{CLAMPED}({float(module.alpha)},{float(module.limit)})")
+    alpha, limit = map(float, clamp_of(module))
+    with suppress(InputError):  # there is no limit, or none that a kernel takes
+        names += [str(Gate.parse(Gate(CLAMPED, alpha, limit, offset))) for offset in (1.0, 0.0)]
     for interleaved in (False, True):
         sums = torch.stack([g, up], -1).flatten(1) if interleaved else torch.cat([g, up], 1)
         try:

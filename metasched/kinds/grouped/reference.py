@@ -101,7 +101,7 @@ def _activations(gate: Gate, g: Any, up: Any) -> tuple[Any, Any]:
     if gate.name == "gelu_tanh":
         return g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2, up
     g = np.minimum(g, gate.limit)
-    return g * sigmoid(gate.alpha * g), np.clip(up, -gate.limit, gate.limit) + 1
+    return g * sigmoid(gate.alpha * g), np.clip(up, -gate.limit, gate.limit) + gate.offset
 
 
 def _layer(

@@ -24,7 +24,7 @@ def packed(name):
 WORKLOADS = [
     Experts(range(1, 41), 64, 24, 4, 2, "bf16"),
     Experts(5, 40, 19, 3, 2, "bf16", "gpt-oss", layout="nn", interleaved=True, bias=True),
-    *(Experts(1, 32, 32, 3, 2, "bf16", name) for name in ("gelu", "gelu_tanh")),
+    *(Experts(1, 32, 32, 3, 2, "bf16", name) for name in ("gelu", "gelu_tanh", "clamped_silu(1,0.5,0)")),
     Experts(9, 256, 128, 2, 2, "bf16", weights="fp8:b128", scaling="block"),
     *(GroupedMatmul(range(1, 80), 24, 40, 5, "bf16", layout=layout) for layout in ("nt", "nn", "tn")),
     *map(packed, WEIGHT_FORMATS),

@@ -74,6 +74,11 @@ KERNELS = {
         "_scaled",
         [1, tile(2, 2, 48, widths=2), tile(2, 1, 32, column_parts=2, overlap=1)],
     ),
+    "clamped": (
+        Experts(100, 264, 136, 6, 2, "bf16", "clamped_silu(1,2,0)"),
+        "",
+        [1, tile(2, 2, 32), tile(2, 1, 32)],
+    ),
     "fp8": (GroupedMatmul(600, 131, 400, 5, "fp8", scaling="row"), "_fp8", [tile(1, 2, 48, staging=0)]),
     "fp8 blocks": (GroupedMatmul(600, 264, 400, 5, "fp8", scaling="block"), "_fp8", [tile(2, 1, 48)]),
 }

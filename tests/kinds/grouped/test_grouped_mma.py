@@ -23,6 +23,7 @@ COMPILED = [
     GroupedMatmul(range(2, 41), 150, 272, 3, "fp8", scaling="block"),
     GroupedMatmul(270, 72, 136, 3, "bf16", layout="tn"),
     GroupedMatmul(30, 13, 37, 3, layout="tn"),
+    Experts(9, 264, 72, 6, 3, "bf16", "clamped_silu(1,2,0)"),
 ]
 RUN = [
     *COMPILED,

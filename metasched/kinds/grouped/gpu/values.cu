@@ -63,7 +63,7 @@ enum Activation { SILU, GELU, GELU_TANH, CLAMPED_SILU };
 // The gate's result is `left(gate's sum) * right(up's sum)`.
 struct Gate {
   int activation, inner, interleaved;
-  float alpha, limit;
+  float alpha, limit, offset;
 
   __device__ int column(int i, int is_up) const { return interleaved ? 2 * i + is_up : i + is_up * inner; }
 
@@ -76,7 +76,7 @@ struct Gate {
   }
 
   template <class T> __device__ T right(T up) const {
-    return activation != CLAMPED_SILU ? up : (up > limit ? limit : up < -limit ? -limit : up) + 1;
+    return activation != CLAMPED_SILU ? up : (up > limit ? limit : up < -limit ? -limit : up) + offset;
   }
 };
 

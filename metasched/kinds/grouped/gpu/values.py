@@ -49,10 +49,11 @@ class Weights(ctypes.Structure):
 class Gate(ctypes.Structure):
     _fields_ = (
         *((name, c_int) for name in ("activation", "inner", "interleaved")),
-        *((name, c_float) for name in ("alpha", "limit")),
+        *((name, c_float) for name in ("alpha", "limit", "offset")),
     )
 
     @classmethod
     def of(cls, layer: Experts) -> Self:
         gate = layer.gate
-        return cls(_ACTIVATIONS.index(gate.name), layer.inner, layer.interleaved, gate.alpha, gate.limit)
+        constants = gate.alpha, gate.limit, gate.offset
+        return cls(_ACTIVATIONS.index(gate.name), layer.inner, layer.interleaved, *constants)
