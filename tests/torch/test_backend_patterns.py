@@ -39,7 +39,12 @@ def everything_wins(graphs, monkeypatch):
     monkeypatch.setattr(choosing, "_has_faster_kernel", lambda *_: True)
     monkeypatch.setattr(choosing, "saving", made_up_saving)
     metasched.refresh()
-    return lambda: [fusions_of(node) for graph in graphs for node in graph.nodes if node.target is fused]
+    return lambda: [fusions_of(node) for graph in graphs for node in graph.nodes if is_a_layer(node)]
+
+
+def is_a_layer(node):
+    """Some releases of transformers take an outer product for the rotation."""
+    return node.target is fused and node.args[0].meta["val"].shape[-1] > 1
 
 
 def made_up_saving(call, *_):
