@@ -72,7 +72,9 @@ class Example:
     def preserving(self) -> Iterator[None]:
         """Batch-norm statistics, gradients and random generators are afterwards what they were."""
         gradients = [(each, each.grad) for each in self.model.parameters()]
-        self._buffers = [(each, each.clone()) for each in self.model.buffers()]
+        # No run changes packed weights, and a copy would double a quantised model's memory.
+        changing = (each for name, each in self.model.named_buffers() if not name.endswith("packed_v1"))
+        self._buffers = [(each, each.clone()) for each in changing]
         try:
             with torch.random.fork_rng([each for each in self.devices if each.type == "cuda"]):
                 yield

@@ -82,18 +82,14 @@ def optimize_rounded(
     start, example = monotonic(), request.example
     expected, before = _measured(example, request.timed) if example else ([], None)
     share = _SHARE_FOR_PACKED if find_layers(model)[0] else 1
-    report = _packed_parts(
-        model, weights, scaling, replace(request, deadline=start + share * (request.deadline - start))
-    )
+    deadline = start + share * (request.deadline - start)
+    report = _packed_parts(model, weights, scaling, replace(request, deadline=deadline))
     if find_layers(model)[0]:
-        others, served = (
-            optimize_layers(model, request, end - monotonic()),
-            {each.name for each in report.layers},
-        )
+        others = optimize_layers(model, request, end - monotonic())
+        served = {each.name for each in report.layers}
         skipped = {name: why for name, why in others.skipped.items() if name not in served}
-        report = replace(
-            report, layers=(*report.layers, *others.layers), skipped={**skipped, **report.skipped}
-        )
+        skipped.update(report.skipped)
+        report = replace(report, layers=(*report.layers, *others.layers), skipped=skipped)
     if example:
         found, after = _measured(example, request.timed)
         speedup = before / after if before and after else None

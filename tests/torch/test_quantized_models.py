@@ -204,8 +204,11 @@ def test_layers_that_keep_their_precision_get_tuned_kernels(cpu, tmp_path_factor
         optimize(model, ids, weights="int8", db=db, measure=False)
     assert torch.equal(model(ids).logits, tiny_llama()(ids).logits), "the rounding must be undone too"
 
+    clone, cloned = torch.Tensor.clone, set()
+    monkeypatch.setattr(torch.Tensor, "clone", lambda self: cloned.add(self.dtype) or clone(self))
     for example in (ids, None):
         optimize(model, example, weights="int8", db=db, measure=False)
+        assert cloned and torch.int32 not in cloned, "packed weights must not be copied"
         with torch.no_grad(), hits() as ran:
             model(ids)
         assert ran[PLAIN.at(3)] == 1 and report(model).layers[-1].name == "lm_head"
