@@ -74,9 +74,11 @@ def optimize(
             outcome = with_experts(of_layers, model, request)
     _forget_reports(model)
     vars(model)[_REPORT] = outcome
-    complete = any(each.changed for each in outcome.layers) and not outcome.skipped
-    # Rounding skips the output layer as a rule, and stays even if it makes the model slower.
-    level = logging.INFO if ((outcome.speedup or 1) >= 1 if packed else complete) else logging.WARNING
+    if packed:  # rounding skips the output layer as a rule, and stays even if it makes the model slower
+        as_hoped = (outcome.speedup or 1) >= 1
+    else:
+        as_hoped = any(each.changed for each in outcome.layers) and not outcome.skipped
+    level = logging.INFO if as_hoped else logging.WARNING
     log.log(level, "optimize: %s. print(metasched.torch.report(model)) says why", outcome.summary)
     return model
 

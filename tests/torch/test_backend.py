@@ -5,6 +5,8 @@ generating its code would take seconds.
 """
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -214,3 +216,17 @@ def test_generate_through_inductor(target, tmp_path_factory, fusions_gain):
     steps = ran[QKV.at(1)]
     assert (ran[GATE.at(1)], ran[RESIDUAL.at(1)]) == (steps, 2 * steps)
     assert steps == 5 if target.kind == "cpu" else steps < 5  # a replay launches nothing from Python
+
+
+def test_the_backend_is_found_by_name():
+    """With no import where the package is installed, and after one where it is not."""
+    script = """
+import importlib.metadata, torch
+if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="metasched"):
+    import metasched.torch
+torch.compile(abs, backend="metasched")
+import metasched.torch
+assert torch._dynamo.lookup_backend("metasched") is metasched.torch.backend
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -4,8 +4,6 @@ import copy
 import itertools
 import logging
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -412,17 +410,3 @@ def test_a_failure_leaves_the_model_as_it_was(target, held):
     with torch.no_grad(), hits() as ran:
         model(torch.ones(8, WIDTH, device=target.kind))
     assert type(model) is TunedLinear and ran and not model._forward_pre_hooks
-
-
-def test_the_backend_is_found_by_name():
-    """With no import where the package is installed, and after one where it is not."""
-    script = """
-import importlib.metadata, torch
-if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="metasched"):
-    import metasched.torch
-torch.compile(abs, backend="metasched")
-import metasched.torch
-assert torch._dynamo.lookup_backend("metasched") is metasched.torch.backend
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

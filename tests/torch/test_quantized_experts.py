@@ -6,9 +6,10 @@ import json
 import pytest
 import torch
 import transformers
+from checkpoints import rewrite_checkpoint
 from folders import DATA
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tiny_experts import tiny
 
 from metasched import InputError
@@ -38,12 +39,7 @@ def checkpoint(folder, model, scheme, quantized):
     state = {}
     for key, tensor in load_file(folder / "model.safetensors").items():
         state |= quantized(key, tensor) if ".experts." in key and "bias" not in key else {key: tensor}
-    save_file(
-        {key: each.clone().contiguous() for key, each in state.items()}, folder / "new", {"format": "pt"}
-    )
-    (folder / "new").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    rewrite_checkpoint(folder, {key: each.clone().contiguous() for key, each in state.items()}, scheme)
     return folder
 
 

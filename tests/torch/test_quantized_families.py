@@ -1,13 +1,13 @@
 """Quantised models that differ from Llama: in their tensors' names, or in how they use their layers."""
 
 import copy
-import json
 import re
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from checkpoints import rewrite_checkpoint
+from safetensors.torch import load_file
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -36,10 +36,7 @@ def checkpoint(folder, model, layers):
         packed |= {key: (state[key] * 64).to(torch.float8_e4m3fn), f"{key}_scale": torch.tensor([1 / 64])}
         state[key] = packed[key].float() / 64
     same = type(model).from_pretrained(None, config=copy.deepcopy(model.config), state_dict=state)
-    save_file(state | packed, folder / "new", {"format": "pt"})
-    (folder / "new").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    rewrite_checkpoint(folder, state | packed, {"quant_method": "fp8"})
     return same
 
 
@@ -60,12 +57,7 @@ def decoded_state(model):
         ("Gemma3ForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION}, "mlp.*_proj", 3),
         ("LlavaForConditionalGeneration", {"text_config": MIXTRAL, "vision_config": VISION}, "w[123]", 1),
         ("DogeForCausalLM", TEXT, "down_proj", 1),  # its `input_residual` is no scale of activations
-        (
-            "DebertaForMaskedLM",
-            TEXT,
-            "intermediate.dense",
-            1,
-        ),  # it may ignore position embeddings, but has them
+        ("DebertaForMaskedLM", TEXT, "intermediate.dense", 1),  # its position embeddings only look unused
     ],
     ids=["renamed layers", "renamed experts", "doge", "deberta"],
 )
@@ -132,10 +124,8 @@ def test_a_weight_acts_as_its_decoded_tensor():
         assert_close(x.detach().sum(0).add_(layer.weight[0]), x.sum(0) + dense[0])
     assert_close(uses(layer.weight), uses(dense))
     assert_close(torch.autograd.grad(uses(layer.weight)[0].sum(), x)[0][0], dense.sum(0))
-    assert isinstance(layer.weight.to("cpu"), PackedWeight) and list(layer.state_dict()) == [
-        "packed_v1",
-        "order",
-    ]
+    assert isinstance(layer.weight.to("cpu"), PackedWeight)
+    assert list(layer.state_dict()) == ["packed_v1", "order"]
 
     for change in (lambda weight: weight.div_(2), torch.nn.init.normal_, torch.relu_):
         with pytest.raises(InputError, match="cannot be changed in place"):

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
+from checkpoints import rewrite_checkpoint
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny_models import PLAIN, hits, planted, token_ids
@@ -66,11 +67,7 @@ def checkpoint(folder, name, scheme=(), tensors=(), **settings):
     plain = load_file(folder / "model.safetensors")
     state = {key: value for key, value in plain.items() if key.rpartition(".")[0] not in expected}
     state = {key: value for key, value in (state | written | dict(tensors)).items() if value is not None}
-    save_file(state, folder / "changed", {"format": "pt"})
-    (folder / "changed").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = json.loads(about["quantization_config"]) | dict(scheme)
-    (folder / "config.json").write_text(json.dumps(config))
+    rewrite_checkpoint(folder, state, json.loads(about["quantization_config"]) | dict(scheme))
     return model, expected
 
 
@@ -225,8 +222,9 @@ def test_optimize_rounds_tunes_and_reports_the_change(target, db):
 
     assert optimize(model, ids, weights="int4:g128", db=db, trials=1, strategy="replay-trace") is model
     found, layer = report(model), model.get_submodule(DOWN)
-    assert (found.layers[0].name, found.layers[0].changed) == (DOWN, True)
-    assert len(found.layers) == 8 and found.speedup > 0
+    unrounded = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    assert [each.name for each in found.layers] == [DOWN, *unrounded] and len(unrounded) == 7
+    assert found.layers[0].changed and found.speedup > 0
     assert "keep their precision" in found.skipped["lm_head"]
     assert "K must be a multiple of 128" in found.skipped["model.layers.0.mlp.up_proj"]
     assert found.difference == pytest.approx(error(model(ids).logits, original(ids).logits.cpu()), rel=0.01)

@@ -80,7 +80,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         compiling = torch.compiler.is_compiling()
         if (
             x.dtype is torch.float32
-            and (compiling or any_autocast())
+            and (compiling or any_autocast())  # quicker than asking for the device's
             and torch.is_autocast_enabled(x.device.type)
         ):
             x = x.to(torch.get_autocast_dtype(x.device.type))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
 from metasched.errors import InputError
 from metasched.quantization import PackedWeight
@@ -52,9 +52,12 @@ class LayerWeight(PackedWeight):
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        # `x.add_(weight)` changes x, and `torch.nn.init.normal_(weight)` the weight.
         first = next(iter((*arguments, *(keywords or {}).values())))
-        arguments, keywords = tree_map_only(
-            cls, lambda each: each._tensor(function.__name__ * (each is first)), (arguments, keywords or {})
-        )
-        return function(*arguments, **keywords)
+
+        def decoded(each: Any) -> Any:
+            if not isinstance(each, cls):
+                return each
+            # `x.add_(weight)` changes x, and `torch.nn.init.normal_(weight)` the weight.
+            return each._tensor(function.__name__ if each is first else "")
+
+        return function(*map_aggregate(arguments, decoded), **map_aggregate(keywords or {}, decoded))

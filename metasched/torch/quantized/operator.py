@@ -131,12 +131,8 @@ def multiply_packed(
         results = [multiply_packed(rows, tensors, format, n, db, fused, False) for rows in slices]
         return torch.cat(results).view(*x.shape[:-1], n)
     a = (x.bfloat16() if dtype is torch.float32 else x).contiguous()
-    rest, addresses = [], [a.data_ptr()]
-    for each in tensors:
-        each = (each if each.dtype in (dtype, torch.int32) else each.to(dtype)).contiguous()
-        rest.append(each)
-        addresses.append(each.data_ptr())
-    if (c := route.launch(*addresses)) is not None:
+    rest = [(each if each.dtype in (dtype, torch.int32) else each.to(dtype)).contiguous() for each in tensors]
+    if (c := route.launch(a.data_ptr(), *[each.data_ptr() for each in rest])) is not None:
         return c
     # The slower call copies what is misaligned.
     others = list(route.workload.operands.values())[3:]
