@@ -1,6 +1,6 @@
 """Tensor maps, and the loads that the producer issues through them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from metasched.codegen.emit import Expr, Thread, cast, i32, ptx, ptx_value, strided, u32, when
@@ -13,6 +13,8 @@ from metasched.integers import round_up
 from metasched.runtime.artifact import TensorMap
 from metasched.workload import DType, Operand
 
+# A box loads at full speed only if its rows start on half a cache line, and so touch two halves, not three.
+FETCH_BYTES = 64
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
@@ -89,10 +91,19 @@ def load_box(
 
 
 class TmaLoader:
-    """TMA fills in zeros past every edge, so the main loop needs no edge cases."""
+    """TMA fills in zeros past every edge, so the main loop needs no edge cases.
 
-    def __init__(self, thread: Thread, stage: Stage, loads: Sequence[TmaLoad]) -> None:
-        self.thread, self.stage, self.loads = thread, stage, loads
+    `lead` gives, for a matrix of the batch, how many elements before the start of K its first step begins.
+    """
+
+    def __init__(
+        self,
+        thread: Thread,
+        stage: Stage,
+        loads: Sequence[TmaLoad],
+        lead: Callable[[Expr], Expr] = lambda group: 0,
+    ) -> None:
+        self.thread, self.stage, self.loads, self.lead = thread, stage, loads, lead
         self.policies = {load: evict_first_policy() for load in loads if load.evict_first}
 
     def boxes(self, load: TmaLoad, tile: Tile, step: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
@@ -101,7 +112,8 @@ class TmaLoader:
         rows = buffer.box_rows // load.parts
         start += load.part * rows * ROW_BYTES
         first_row = self.thread.block % load.sharers * (rows // load.sharers)
-        row, column = buffer.stored_order((tile.row, tile.column)[load.axis], step * buffer.tile_k)
+        k = step * buffer.tile_k - self.lead(tile.group)
+        row, column = buffer.stored_order((tile.row, tile.column)[load.axis], k)
         group = tile.group if buffer.source.stored.batch > 1 else 0
         for box in range(buffer.boxes):
             coordinates = (column + box * buffer.row_elements, row + first_row, group)

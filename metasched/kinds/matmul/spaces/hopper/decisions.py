@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from metasched.codegen.hopper.pipeline import (
-    ConsumerLayout,
-)
-from metasched.codegen.hopper.tma import TmaLoad
+from metasched.codegen.emit import Expr
+from metasched.codegen.hopper.pipeline import ConsumerLayout
+from metasched.codegen.hopper.tma import FETCH_BYTES, TmaLoad
 from metasched.codegen.inputs import Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
 from metasched.codegen.stream_k import most_parts
@@ -58,6 +57,7 @@ class Decided:
     global_split: int = 1  # clusters that each sum a part of K, and add up through the workspace
     preload: int = 0  # stages that get their constant weights while the previous kernel still runs
     wide_store: int = 0  # with `swap`, whole sectors of C are written from registers, and whole lines by TMA
+    interleave: int = 1  # a tile takes every n-th row of A and C; `workload` is then a batch of n
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -143,9 +143,20 @@ class Decided:
     def can_preload(self) -> bool:
         return self.workload.constant and self.inputs.b.stored.name == "b"  # and not a copy
 
+    def lead(self, group: Expr) -> Expr:
+        """How many elements before the start of K the loads for a matrix of the batch begin."""
+        if self.interleave == 1:
+            return 0
+        boundary = FETCH_BYTES // self.inputs.a.size
+        return group * (self.inputs.a.stored.stride % boundary) % boundary
+
+    @cached_property
+    def depth_with_lead(self) -> int:
+        return self.workload.k + int(max(map(self.lead, range(self.interleave))))
+
     @cached_property
     def steps(self) -> int:
-        return ceil_div(self.workload.k, self.tile_k)
+        return ceil_div(self.depth_with_lead, self.tile_k)
 
     @cached_property
     def order(self) -> TileOrder:

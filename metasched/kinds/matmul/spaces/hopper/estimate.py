@@ -3,6 +3,8 @@
 Times are cycles and rates are bytes a cycle. The constants are rounded from a fit to trials on an H200.
 """
 
+from metasched.codegen.hopper.tma import FETCH_BYTES
+from metasched.codegen.inputs import Input
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stream_k import most_parts, shared_tiles
 from metasched.integers import ceil_div
@@ -33,7 +35,7 @@ def estimated_cycles(plan: Plan) -> float:
     neighbours = ceil_div(
         min(plan.order.count, plan.resident_clusters) * plan.cluster.size, plan.target.cores
     )
-    slabs = ceil_div(ceil_div(plan.workload.k * plan.workload.in_type.size, ROW_BYTES), plan.parts)
+    slabs = ceil_div(ceil_div(plan.depth_with_lead * plan.workload.in_type.size, ROW_BYTES), plan.parts)
     tiles, summing, storing = waves * neighbours, slabs * _slab_cycles(plan, neighbours), _store_cycles(plan)
     if plan.pingpong or neighbours > 1:
         busy = tiles * max(summing, (summing + storing) / 2) + min(summing, storing)
@@ -79,7 +81,7 @@ def _slab_cycles(plan: Plan, neighbours: int) -> float:
     fetching = sum(
         min(tile.byte_count / plan.slabs, tile.source.extent * ROW_BYTES)
         * (0.5 + 0.5 / load.sharers)
-        * (1 if tile.source.stored.rows_aligned(ROW_BYTES) else 1.6)  # a row then straddles two lines
+        * (1 if _starts_on_a_boundary(plan, tile.source) else 1.6)
         / _L2_RATE
         for load, tile in plan.loads
     )
@@ -89,6 +91,10 @@ def _slab_cycles(plan: Plan, neighbours: int) -> float:
     # Under load the chip runs at its power limit, so data moved costs time even when it is hidden.
     power = 0.06 * fetching + 0.1 * reading
     return slowest(multiplying, fetching, filling, waiting, _SHORTEST_STEP / plan.slabs / neighbours) + power
+
+
+def _starts_on_a_boundary(plan: Plan, source: Input) -> bool:
+    return source.stored.rows_aligned(FETCH_BYTES) or (plan.interleave > 1 and source == plan.inputs.a)
 
 
 def _store_cycles(plan: Plan) -> float:

@@ -1,6 +1,6 @@
 """Lists the tiles, clusters and uses of shared memory that could suit a workload."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
@@ -30,6 +30,8 @@ _DEEPEST_STAGE_BYTES = {2: 64 << 10, 4: 48 << 10}  # by slabs
 _ONE_WAVE = 2**21  # elements of C, in tiles of 128 x 128
 _HOPELESS = 1.3  # times the best first guess
 
+_Planner = Callable[..., Plan]
+
 
 @dataclass(frozen=True)
 class _Tile:
@@ -41,7 +43,7 @@ class _Tile:
 
 
 def geometries(
-    workload: Matmul, target: Target, inputs: Inputs, plan_type: type[Plan] = Plan, swaps: Sequence[int] = ()
+    workload: Matmul, target: Target, inputs: Inputs, plan_type: _Planner = Plan, swaps: Sequence[int] = ()
 ) -> Iterator[Plan]:
     in_order, cores, tiles = order_is_fixed(workload), target.cores, list(_tiles(workload, swaps))
     splits = [1] if in_order else _SPLITS
@@ -92,7 +94,7 @@ def _tiles(workload: Matmul, swaps: Sequence[int]) -> Iterator[_Tile]:
 
 
 def _arrangements(
-    workload: Matmul, target: Target, inputs: Inputs, tile: _Tile, splits: list[int], plan_type: type[Plan]
+    workload: Matmul, target: Target, inputs: Inputs, tile: _Tile, splits: list[int], plan_type: _Planner
 ) -> Iterator[Plan]:
     """The tile in clusters of every kind. `splits` are the counts of parts along K that may pay."""
     in_order, layout = order_is_fixed(workload), tile.layout

@@ -177,7 +177,7 @@ class Block:
         return replace(epilogue, turned=self.plan.stores_wide and can_turn(epilogue.c))
 
     def _loader(self) -> TmaLoader:
-        return TmaLoader(self.thread, self.plan.stage, [load for load, _ in self.plan.loads])
+        return TmaLoader(self.thread, self.plan.stage, [load for load, _ in self.plan.loads], self.plan.lead)
 
     def _prefetch(self, loader: TmaLoader) -> None:
         first = self.scheduler.first()
@@ -243,7 +243,7 @@ class Block:
         b = SharedOperand(self.thread, plan.stage, "columns")
         promotion = Promotion(plan.promote) if plan.promote else None
         return MainLoop(
-            self.pipeline, a, [b], plan.wgmma_blocks, workload.product_type, workload.k, promotion
+            self.pipeline, a, [b], plan.wgmma_blocks, workload.product_type, plan.depth_with_lead, promotion
         )
 
     def _multiply_in_turn(

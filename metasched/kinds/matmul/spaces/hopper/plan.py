@@ -56,6 +56,7 @@ class Plan(Decided):
             self.global_split > 1,
             self.stream_k,
             self.parts > 2,
+            self.interleave > 1,
         )
         return sum(bool(way) << place for place, way in enumerate(ways))
 

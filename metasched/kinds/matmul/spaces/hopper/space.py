@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
+from functools import partial
 from heapq import nsmallest
 from itertools import islice
 from typing import ClassVar
@@ -18,6 +19,7 @@ from metasched.kinds.matmul.spaces.gemv import Gemv
 from metasched.kinds.matmul.spaces.gpu import can_pair, inputs_of, pdl_choices, tiling_features
 from metasched.kinds.matmul.spaces.hopper.estimate import estimated_cycles, least_cycles
 from metasched.kinds.matmul.spaces.hopper.geometries import geometries, variants
+from metasched.kinds.matmul.spaces.hopper.interleaving import interleaved, periods
 from metasched.kinds.matmul.spaces.hopper.kernel import hopper_program
 from metasched.kinds.matmul.spaces.hopper.plan import MAX_UNPROMOTED_SLABS, Plan
 from metasched.kinds.matmul.spaces.invariance import order_is_fixed
@@ -45,10 +47,13 @@ class Hopper(Space):
         return float(has_wgmma and can_pair(workload) and not _left_to_gemv(workload, target))
 
     def plan(self, workload: Matmul, target: Target, decisions: Decisions) -> Plan:
-        return Plan(workload, target, _inputs(workload), **decisions)
+        batch = interleaved(workload, decisions.get("interleave", 1))
+        return Plan(batch, target, _inputs(batch), **decisions)
 
     def geometries(self, workload: Matmul, target: Target) -> Iterable[Plan]:
-        return geometries(workload, target, _inputs(workload))
+        for period in sorted(periods(workload)):
+            batch = interleaved(workload, period)
+            yield from geometries(batch, target, _inputs(batch), partial(Plan, interleave=period))
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         typical = (
@@ -65,6 +70,8 @@ class Hopper(Space):
         ]
 
     def reject(self, workload: Matmul, target: Target, decisions: Decisions) -> str | None:
+        if decisions.get("interleave", 1) not in periods(workload):
+            return "these rows cannot be interleaved so"
         return self.plan(workload, target, decisions).obstacle()
 
     def features(self, workload: Matmul, target: Target, decisions: Decisions) -> dict[str, float]:
@@ -78,7 +85,7 @@ class Hopper(Space):
         down = min(plan.group, order.rows)
         across = min(order.columns, ceil_div(plan.clusters, down))
         wave_rows = down * plan.tile_m * plan.cluster_rows + across * plan.tile_n * plan.cluster_columns
-        tiling = tiling_features(workload, target, tile, blocks, resident)
+        tiling = tiling_features(plan.workload, target, tile, blocks, resident)
         if plan.stream_k:
             tiling |= {"wave_fill": 1, "blocks_a_core": plan.clusters * plan.cluster.size / target.cores}
         return tiling | {
@@ -155,6 +162,8 @@ def sketch_of(plan: Plan, weight: float) -> Sketch:
         choices["promote"] = {interval: float(interval**2) for interval in range(1, longest + 1)}
     names = (item.name for item in fields(plan) if item.name not in _NO_DECISIONS)
     fixed = {name: getattr(plan, name) for name in names if name not in choices}
+    if plan.interleave == 1:
+        del fixed["interleave"]  # so the kernel keeps the key under which it may be stored
     # This costs nothing where it applies, so it is not left to chance.
     fixed["block_copy"] = int(plan.inputs.can_copy_in_blocks)
     return Sketch(fixed, choices, weight)
