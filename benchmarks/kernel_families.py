@@ -35,6 +35,8 @@ TRAITS = (
     "store_columns",
     "transpose",
     "transpose_on_load",
+    "interleave",
+    "preload",
 )
 CLUSTERS = ("cluster_rows", "cluster_columns", "split_k", "global_split")
 WORKLOADS = {
@@ -44,6 +46,7 @@ WORKLOADS = {
         Matmul(9, 1000, 2000, dtype="f16", layout="nt"),
         Matmul(255, 257, 251, dtype="f16", layout="tn", accumulate=True),
         Matmul(300, 300, 640, dtype="fp8", layout="nt"),
+        Matmul(404, 136, 200, dtype="f16", layout="nt"),
         Matmul(600, 136, 520, dtype="bf16", layout="nt", epilogue="add", min_m=70),
     ],
     "mma": [
@@ -52,7 +55,10 @@ WORKLOADS = {
         Matmul(65, 67, 69, dtype="f64", layout="tt"),
     ],
     "fma": [Matmul(260, 264, 100, layout="nt"), Matmul(65, 67, 69, layout="tt")],
-    "gemv": [Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2)],
+    "gemv": [
+        Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2),
+        Matmul(1, 77, 1624, dtype="f16", layout="nt", gate="silu", norm=1e-5, constant=True),
+    ],
     "cuda_cores": [Matmul(65, 67, 69, dtype="int8", layout="nt")],
     "decode": [
         Matmul(19, 37, 416, dtype="bf16", layout="nt", epilogue="bias", weights="int4:g32", min_m=3),

@@ -1,6 +1,8 @@
 """Parts of GPU kernels that random draws seldom reach, each at the edges of what it takes."""
 
+import re
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ WIDE = {"consumers": 2, "tile_columns": 256, "staging": 2}
 WARPS = {"warps_down": 2, "warps_across": 2, "warp_rows": 32, "warp_columns": 32, "stages": 3}
 USUAL = {
     "hopper": HOPPER,
+    "gemv": {"columns": 2, "warps": 2, "unroll": 1, "pdl": 2, "prefetch": 0},
     "mma": WARPS,
     "fma": WARPS | {"lanes_down": 4, "unroll": 8, "transpose_on_load": 1},
 }
@@ -146,6 +149,29 @@ CASES = {
         half(200, 400, 64, batch=2, epilogue="bias+relu"),
         {"blocks": 2, "tile_columns": 136, "staging": 1, "store_columns": 136, "lean_epilogue": 1},
     ),
+    "every fourth row": (
+        "hopper",
+        half(1000, 1000, 1000, epilogue="bias+relu"),
+        {"interleave": 4, "blocks": 2, "staging": 2, "cluster_columns": 2, "prefetch": 2, "early": 1},
+    ),
+    "every fourth row, swapped": (
+        "hopper",
+        half(404, 136, 200, dtype="bf16", layout="nn", accumulate=True, ldc=144),
+        {"interleave": 4, "swap": 1, "tile_columns": 104, "split_k": 2, "push": 1},
+    ),
+    "every fourth row of a short K": ("hopper", half(196, 51, 7, lda=24), {"interleave": 4}),
+    "every other row of bytes": (
+        "hopper",
+        half(130, 70, 1248, dtype="int8", layout="nn"),
+        {"interleave": 2, "stream_k": 1},
+    ),
+    "preloaded": (
+        "gemv",
+        half(3, 101, 2056, epilogue="add", constant=True, min_m=1),
+        {"preload": 1, "unroll": 2},
+    ),
+    "preloaded twice": ("gemv", half(1, 77, 1624, gate="silu", norm=1e-5, constant=True), {"preload": 2}),
+    "too short to preload": ("gemv", half(2, 40, 264, constant=True), {"preload": 2}),
     "integers transposed": ("fma", Matmul(64, 400, 100, dtype="int32", layout="tt"), {"warp_columns": 64}),
 }
 
@@ -165,7 +191,7 @@ def runner(gpu):
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_right_and_repeats_exactly(case, gpu, runner):
     space, workload, _ = CASES[case]
-    if not SPACES[space].share(workload, gpu):
+    if not SPACES[space].share(workload, gpu) or (workload.constant and gpu.sm < 90):
         pytest.skip(f"{space} has no kernels for {gpu}")
     artifact = artifact_of(case, gpu)
     measurement = runner.screen(workload, artifact)
@@ -185,6 +211,48 @@ def test_it_is_right_and_repeats_exactly(case, gpu, runner):
 )
 def test_it_compiles_without_a_gpu(case):
     assert artifact_of(case, generic_gpu("sm_90a")).binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if name.startswith("every")])
+def test_interleaved_rows_are_loaded_from_boundaries_and_to_the_end_of_k(case):
+    space, workload, decisions = CASES[case]
+    target = generic_gpu("sm_90a")
+    assert artifact_of(case, target).binary.startswith(b"\x7fELF")
+    plan, period = SPACES[space].plan(workload, target, HOPPER | decisions), decisions["interleave"]
+    for row in range(workload.m):
+        inside, group = divmod(row, period)
+        for name in "ac":
+            start = plan.workload.operands[name].offset(group, inside, 0)
+            assert start == workload.operands[name].offset(0, row, 0)
+        assert (workload.operands["a"].offset(0, row, 0) - plan.lead(group)) * workload.in_type.size % 64 == 0
+        assert plan.steps * plan.tile_k - plan.lead(group) >= workload.k
+
+
+@pytest.mark.parametrize(
+    "fields", [{"m": 1002}, {"k": 1024}, {"k": 1001}, {"epilogue": "add"}, {"invariant": True}, {"min_m": 4}]
+)
+def test_rows_are_interleaved_only_where_that_is_right_and_can_pay(fields):
+    target, hopper, usual = generic_gpu("sm_90a"), SPACES["hopper"], half(1000, 1000, 1000)
+    assert not hopper.reject(usual, target, HOPPER | {"interleave": 4})
+    assert "interleaved" in hopper.reject(replace(usual, **fields), target, HOPPER | {"interleave": 4})
+
+
+@pytest.mark.parametrize(
+    ("case", "early"), [("preloaded", 4), ("preloaded twice", 4), ("too short to preload", 0)]
+)
+def test_one_row_loads_only_constant_weights_before_it_waits(case, early):
+    target, (_, workload, decisions) = generic_gpu("sm_90a"), CASES[case]
+    body = artifact_of(case, target).source.rpartition("__global__")[2]
+    loads = [line for line in body.partition("griddepcontrol_wait")[0].splitlines() if "ptx_ld_vec" in line]
+    assert len(loads) == early and all(re.search(r"\(+(b|up) \+", line) for line in loads)
+    assert "constant" in SPACES["gemv"].reject(
+        replace(workload, constant=False), target, USUAL["gemv"] | decisions
+    )
+
+
+def test_a_search_meets_rows_in_both_orders():
+    sketches = SPACES["hopper"].sketches(half(1000, 1000, 1000), generic_gpu("sm_90a"))
+    assert {each.fixed.get("interleave") for each in sketches} == {None, 4}
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120"])
