@@ -22,6 +22,8 @@ from metasched.version import tool_versions
 # the final.
 _IN_HEAT = {"cpu": 10, "cuda": 32}
 _CLOSE = {"cpu": 1.5, "cuda": 1.08}
+# A GPU kernel is called about so often to be checked and to run a heat, which may take so many races' time.
+_CALLS_FOR_A_HEAT, _RACES_FOR_A_HEAT = 150, 4
 # A race's time beyond its rounds: seconds to set up, and calls of a kernel to check and rank the contenders.
 _OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.2, 2000)}
 
@@ -32,6 +34,14 @@ def expected_race_seconds(target: Target, kernel_seconds: float, most: float = m
     """On the generous side, so that a time budget is kept."""
     seconds, calls = _OVERHEAD[target.kind]
     return seconds + 2 * race_seconds(target.kind, most) + calls * kernel_seconds
+
+
+def heat_size(target: Target, kernel_seconds: float, most: float = math.inf) -> int:
+    """How many kernels may enter. Dozens of slow ones would use up the time of other workloads."""
+    if target.kind == "cpu" or not kernel_seconds:
+        return _IN_HEAT[target.kind]
+    affordable = _RACES_FOR_A_HEAT * race_seconds(target.kind, most) / (_CALLS_FOR_A_HEAT * kernel_seconds)
+    return min(max(int(affordable), 2 * IN_FINAL), _IN_HEAT[target.kind])
 
 
 def run_final(task: TuningTask) -> None:
@@ -86,8 +96,9 @@ def _finalists(task: TuningTask, champion: Record) -> tuple[Sources, set[Hashabl
     records = []
     # Screening ranks a range at its largest M, and a slower kernel there may be the best at its least.
     margin = _CLOSE["cpu" if workload.run_time_extents else target.kind]
+    size = heat_size(target, champion.seconds or 0, task.longest_race)
     for timing in Timing:  # only the heat can compare trials that were timed in different ways
-        fastest = database.fastest_trials(workload, target, _IN_HEAT[target.kind], timing=timing)
+        fastest = database.fastest_trials(workload, target, size, timing=timing)
         limit = margin * min((record.seconds or 0 for record in fastest), default=0)
         records += [*fastest[:IN_FINAL], *(record for record in fastest if (record.seconds or 0) <= limit)]
     records.append(champion)

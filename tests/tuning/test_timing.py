@@ -7,11 +7,14 @@ import sys
 
 import pytest
 from oracle import assert_computes
+from stored import H200
 
 import metasched
 from metasched import Database, InputError, Matmul, Status, Tuner
+from metasched.hardware import host_cpu
 from metasched.measure.race import race_points
 from metasched.records import Measurement, Role, Timing
+from metasched.tuning.final import heat_size
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -120,3 +123,10 @@ def test_a_busy_machine_is_named(tuner, caplog):
             process.wait()
     assert "other programs took" in result.race.method
     assert "too busy to time it well" in caplog.text
+
+
+def test_fewer_slow_kernels_enter_a_heat(monkeypatch):
+    monkeypatch.delenv("METASCHED_RACE_TIME", raising=False)
+    assert [heat_size(H200, seconds) for seconds in (0, 1e-5, 4e-4, 1e-3, 1.0)] == [32, 32, 32, 13, 6]
+    assert heat_size(H200, 4e-4, most=0.25) == 16
+    assert heat_size(host_cpu(), 1.0) == 10
