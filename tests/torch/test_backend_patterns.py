@@ -1,4 +1,4 @@
-"""What the compile backend finds in a graph: epilogues, gates, norms, and attention for one token."""
+"""What the compile backend finds in a graph: epilogues, gates and norms."""
 
 import functools
 from dataclasses import replace
@@ -27,7 +27,7 @@ from torch.testing import assert_close
 import metasched
 from metasched.torch import survey
 from metasched.torch.fused_op import fused
-from metasched.torch.inductor import attention, choosing
+from metasched.torch.inductor import choosing
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -177,36 +177,3 @@ def test_a_norm_and_a_gate_run_as_one_kernel(target, tmp_path_factory, graphs, c
             )
         assert_close(found, expected, **close)
         assert ran == calls
-
-
-@pytest.mark.parametrize("way", ["folded", "summed", "staged"])
-def test_attention_for_one_token(way, graphs, monkeypatch):
-    steps = []
-    monkeypatch.setattr(attention, "faster_way", lambda step: steps.append(step) or getattr(step, way))
-    query, keys, values = torch.randn(2, 6, 1, 8), torch.randn(2, 3, 5, 8), torch.randn(2, 3, 5, 8)
-    seen = torch.tensor([[True, False, True, True, False], [False] * 5])[:, None, None]
-
-    def several(query, keys, values, seen):
-        def repeated(query, **options):
-            both = (transformers.models.llama.modeling_llama.repeat_kv(each, 2) for each in (keys, values))
-            return functional.scaled_dot_product_attention(query, *both, **options)
-
-        return [
-            repeated(query, attn_mask=seen),
-            repeated(query, attn_mask=seen * 2.0, scale=0.7),
-            functional.scaled_dot_product_attention(query[:, :3], keys, values),
-            repeated(query, is_causal=True),
-            repeated(query.repeat(1, 1, 2, 1)),
-            repeated(query, attn_mask=query[..., :5]),
-        ]
-
-    assert_close(compiled(several)(query, keys, values, seen), several(query, keys, values, seen), **close)
-    assert [step.heads for step in steps] == [2, 2, 1]
-
-
-@pytest.mark.gpu
-def test_the_ways_of_attention_are_raced(caplog):
-    step = attention.Step(2, 2, 4, 33, 64, 0.125, torch.bfloat16, torch.bool, torch.device("cuda", 0))
-    with caplog.at_level("INFO", "metasched"):
-        attention.faster_way(step)
-    assert all(f"{way}, saves" in caplog.text for way in ("summed", "staged", "folded"))

@@ -19,8 +19,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-from metasched.errors import summary
+from metasched.errors import ToolchainError, summary
 from metasched.torch.examples import difference
+from metasched.torch.inductor.attention_op import attend, can_attend
 from metasched.torch.timing import compare, device_timer
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -70,6 +71,10 @@ class Step:
     def staged(self, query: Any, keys: Any, values: Any, mask: Any = None) -> Any:
         """The softmax is a third reduction, between the two."""
         return self._weighted(self._scores(query, keys, mask), values)
+
+    def fused(self, query: Any, keys: Any, values: Any, mask: Any = None) -> Any:
+        """A kernel of ours, during which the next product loads its weights."""
+        return attend(query, keys, values, mask, self.scale)
 
     def _scores(self, query: Any, keys: Any, mask: Any) -> Any:
         """[batch, groups, heads, 1, length]. Inductor fuses the query's rotation into this."""
@@ -175,12 +180,17 @@ def _race(step: Step) -> Callable[..., Any] | None:
     def timer_of(way: Callable[..., Any]) -> Callable[[], float] | None:
         traced = make_fx(lambda *tensors: [way(*tensors)], tracing_mode="fake")(*inputs)
         compiled: Any = torch._inductor.compile(traced, inputs, dict(FOR_DECODING))
-        if difference([step.repeated(*inputs)], compiled(*inputs)) > _MOST_DIFFERENCE:
+        try:
+            if difference([step.repeated(*inputs)], compiled(*inputs)) > _MOST_DIFFERENCE:
+                return None
+        except ToolchainError as error:  # a program that only runs a bundle may lack NVRTC or its headers
+            log.info("attention, %s, cannot be built: %s", way.__name__, error)
             return None
         return device_timer(lambda: [compiled(*inputs) for _ in range(_CALLS)], step.device)
 
     savings, own = {}, timer_of(step.repeated)
-    for way in (step.summed, step.staged, *[step.folded] * (step.heads > 1)):
+    ways = [step.summed, step.staged, *[step.folded] * (step.heads > 1)]
+    for way in ways + [step.fused] * can_attend(step.dtype, step.width):
         if own and (timer := timer_of(way)):
             savings[way] = compare(own, timer, _RACE_SECONDS).saved / _CALLS
             log.info("attention, %s, saves %.1f us", way.__name__, savings[way] * 1e6)

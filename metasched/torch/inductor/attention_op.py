@@ -1,0 +1,138 @@
+"""`torch.ops.metasched.attend`: attention for one new token on a GPU, by the kernels of attention.cu."""
+
+import functools
+from typing import Any
+
+import torch
+
+from metasched.hardware import resolve_target
+from metasched.integers import ceil_div
+from metasched.runtime.artifact import GPU_ALIGNMENT, Artifact, Launch
+from metasched.runtime.capture import loading_during_capture
+from metasched.runtime.executable import Executable, on_device
+from metasched.runtime.torch_state import hidden_from_dynamo, stream_getter
+from metasched.target import Target
+
+FILE = "torch/inductor/attention.cu"
+_ARGUMENTS = ("query", "keys", "values", "mask", "out", "parts")
+_WARP, _VECTOR = 32, 8  # a lane loads 8 elements at once, and a key's lanes are in one warp
+_THREADS = 512
+_MOST_SHARED_HEADS, _MOST_SPLITS = 4, 32
+_MOST_SHARED_BYTES = 48 << 10  # that a kernel may declare
+_ONE_PASS = 2**15  # elements of the keys that a block can request at once
+
+_library = torch.library.Library("metasched", "FRAGMENT")
+_library.define("attend(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale) -> Tensor")
+attend = torch.ops.metasched.attend.default
+_loaded: dict[tuple[Any, ...], Executable] = {}
+_target_of = functools.cache(lambda device: resolve_target(str(device)))
+
+
+def can_attend(dtype: Any, width: int) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and width % _VECTOR == 0 and width <= _WARP * _VECTOR
+
+
+def _tiling(groups: int, heads: int, length: int, width: int, cores: int) -> tuple[int, int]:
+    """How many heads share a block, and how many blocks share out their keys. `groups` are the whole batch's.
+
+    Heads share the loads of keys and values only as far as it takes for one wave and one pass to suffice.
+    """
+    most = min(_MOST_SHARED_HEADS, _MOST_SHARED_BYTES // (_THREADS // _WARP * _part_bytes(width)))
+    for shared in (each for each in range(1, most + 1) if heads % each == 0):
+        blocks = groups * heads // shared
+        splits = 1 if length * width <= _ONE_PASS else max(1, min(cores // blocks, _MOST_SPLITS))
+        if blocks <= cores and length * width <= _ONE_PASS * splits:
+            break
+    return shared, splits
+
+
+def _part_bytes(width: int) -> int:
+    """Those of `Part` in the kernel."""
+    return 4 * (width + 2)
+
+
+def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str, object], list[Launch], int]:
+    """The macros, the launches and the workspace's bytes for tensors with these sizes and strides."""
+    query, keys, _, mask = tensors
+    (batch, groups, length, width), heads = keys.shape, query.shape[1] // keys.shape[1]
+    shared, splits = _tiling(batch * groups, heads, length, width, target.cores)
+    lanes, span = 1 << (width // _VECTOR - 1).bit_length(), ceil_div(length, splits)
+    rows = ceil_div(span, _THREADS // lanes)
+    # Passes of equal length, in each of which a thread's keys, values and scores fit its 128 registers.
+    most = 8 if shared == 1 else 5 if rows <= 5 else 3
+    macros: dict[str, object] = {
+        "Element": _type_name(query),
+        "Mask": "bool" if mask is None else _type_name(mask),
+        "MASKED": int(mask is not None),
+        "SCALE": repr(scale),
+        "GROUPS": groups,
+        "HEADS": heads,
+        "LENGTH": length,
+        "WIDTH": width,
+        "LANES": lanes,
+        "SPAN": span,
+        "THREADS": _THREADS,
+        "SHARED_HEADS": shared,
+        "SPLITS": splits,
+        "IN_FLIGHT": ceil_div(rows, ceil_div(rows, most)),
+    }
+    for name, tensor in zip(("QUERY", "KEYS", "VALUES", "MASK"), tensors, strict=True):
+        for axis, step in zip(("BATCH", "HEAD", "ROW", "COLUMN"), _steps(tensor), strict=True):
+            macros[f"{name}_{axis}"] = f"{step}ll"
+
+    count, dependent = batch * groups * heads, target.sm >= 90
+
+    def launch(kernel: str, arguments: tuple[str, ...], blocks: int, threads: int) -> Launch:
+        return Launch(kernel, arguments, (blocks, 1, 1), (threads, 1, 1), 1, 0, dependent)
+
+    launches = [launch("attend", _ARGUMENTS, count // shared * splits, _THREADS)]
+    if splits == 1:
+        return macros, launches, 0
+    launches.append(launch("combine", ("out", "parts"), count, width))
+    return macros, launches, count * splits * _part_bytes(width)
+
+
+def _type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _steps(tensor: Any) -> list[int]:
+    """A dimension of extent 1 broadcasts."""
+    if tensor is None:
+        return [0] * 4
+    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _in_vectors(tensor: Any) -> Any:
+    *outer, last = _steps(tensor)
+    if last == 1 and not (tensor.data_ptr() % GPU_ALIGNMENT or any(step % _VECTOR for step in outer)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _load(tensors: list[Any], scale: float, target: Target) -> Executable:
+    from metasched.baselines.cuda_c import compiled
+    from metasched.runtime.cuda import CudaExecutable
+
+    macros, launches, workspace_bytes = program(tensors, scale, target)
+    binary = compiled([FILE], macros, target.arch)
+    with loading_during_capture():
+        return CudaExecutable(Artifact("attend", "cubin", "", binary, tuple(launches), {}, workspace_bytes))
+
+
+def _attend(query: Any, keys: Any, values: Any, mask: Any, scale: float) -> Any:
+    tensors, target = [*map(_in_vectors, (query, keys, values)), mask], _target_of(query.device)
+    layouts = [(each.shape, each.stride(), each.dtype) for each in tensors if each is not None]
+    key = (scale, query.device, *layouts)
+    with on_device(target):
+        executable = _loaded.get(key) or _loaded.setdefault(key, _load(tensors, scale, target))
+        out, size = query.new_empty(query.shape), executable.workspace_bytes
+        parts = query.new_empty(size, dtype=torch.int8) if size else None
+        given = zip(_ARGUMENTS, (*tensors, out, parts), strict=True)
+        addresses = {name: 0 if each is None else each.data_ptr() for name, each in given}
+        executable.bind(addresses, stream_getter()(target.index))()
+    return out
+
+
+_library.impl("attend", hidden_from_dynamo(_attend), "CUDA")
+torch.library.register_fake(attend, lambda query, *_: query.new_empty(query.shape), lib=_library)
