@@ -208,7 +208,7 @@ def compile_peers(workloads, processes=12):
     models = dict.fromkeys(replace(each, tokens=16) for each in workloads if not each.weights)
     tasks = [(each, place) for each in workloads if each.weights for place in range(2 + 2 * each.rounds)]
     tasks += [(each, place) for each in models for place in range(6)]
-    fit = max(1, torch.cuda.mem_get_info()[0] // (10 << 30))
+    fit = max(1, torch.cuda.mem_get_info()[0] // (16 << 30))
     with ProcessPoolExecutor(
         min(usable_cpus(), processes, fit), multiprocessing.get_context("spawn")
     ) as pool:

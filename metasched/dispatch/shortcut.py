@@ -1,7 +1,8 @@
 """Calls of a kernel with nothing left to check but alignment, for operands like ones that it has taken."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -74,15 +75,21 @@ def _gpu_launch(
 ) -> Launch:
     from cuda.bindings.driver import cuCtxGetCurrent
 
+    from metasched.runtime.cuda import CudaExecutable
     from metasched.runtime.cuda_driver import on_gpu, primary_context
     from metasched.runtime.torch_state import stream_getter
 
     names, gpu, m = (*workload.operands, ROWS, WORKSPACE), kernel.target.index, workload.m
-    bound, workspace_bytes = kernel.bound, kernel.executable.workspace_bytes
+    executable, workspace_bytes = kernel.executable, kernel.executable.workspace_bytes
     context, current_stream = int(primary_context(gpu)), stream_getter()
 
+    def through_bind(*values: int) -> None:
+        kernel.bound(names, *values)()
+
+    run = executable.launcher(names) if isinstance(executable, CudaExecutable) else through_bind
+
     def launch(at_a: int, at_b: int, *others: int) -> Any:
-        if (at_a | at_b) % GPU_ALIGNMENT or (others and any(each % GPU_ALIGNMENT for each in others)):
+        if (at_a | at_b) % GPU_ALIGNMENT or (others and reduce(or_, others) % GPU_ALIGNMENT):
             return None
         if int(cuCtxGetCurrent()[1]) != context:
             with on_gpu(gpu):
@@ -91,7 +98,7 @@ def _gpu_launch(
         if workspace_bytes:
             workspace = allocate_bytes(workspace_bytes)
             at_workspace = workspace.data_ptr()
-        bound(names, current_stream(gpu), at_a, at_b, c.data_ptr(), *others, m, at_workspace)()
+        run(current_stream(gpu), at_a, at_b, c.data_ptr(), *others, m, at_workspace)
         return c
 
     return launch

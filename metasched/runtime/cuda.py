@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -40,6 +42,46 @@ class CudaExecutable:
             for configuration, function, arguments in launches:
                 if status := driver.cuLaunchKernelEx(configuration, function, arguments.address, 0)[0]:
                     raise DeviceError(f"cuLaunchKernelEx failed with {status.name}")
+
+        return run
+
+    def launcher(self, names: Sequence[str]) -> Callable[..., None]:
+        """A call that takes a stream and then the values of `names`.
+
+        A model's activations move at every step, and to `bind` them anew would cost more than the launch.
+        """
+        artifact, offsets, lock = self._artifact, list(self._temporaries.values()), threading.Lock()
+        places = {name: place for place, name in enumerate((*names, *self._temporaries))}
+        slots, write = (ctypes.c_uint64 * len(places))(), struct.Struct(f"{len(places)}Q").pack_into
+        maps, tables = [], []
+        for launch in artifact.launches:
+            tables.append(table := (ctypes.c_void_p * len(launch.arguments))())
+            for position, name in enumerate(launch.arguments):
+                if found := artifact.tensor_maps.get(name):
+                    rows = places[ROWS] if found.run_time_rows else None
+                    maps.append((table, position, found, places[found.buffer], rows))
+                else:
+                    table[position] = ctypes.addressof(slots) + 8 * places[name]
+
+        @functools.lru_cache(maxsize=64)
+        def launches_on(stream: int) -> list[tuple[Any, Any, int]]:
+            configurations = (_configuration(launch, stream) for launch in artifact.launches)
+            return list(zip(configurations, self._functions, map(ctypes.addressof, tables), strict=True))
+
+        def run(stream: int, *values: int) -> None:
+            if offsets:
+                values += tuple(values[places[WORKSPACE]] + at for at in offsets)
+            with lock:  # the driver has copied the arguments once a launch returns
+                write(slots, 0, *values)
+                alive = []
+                for table, position, found, buffer, rows in maps:
+                    alive.append(
+                        encoded := _encode(found, values[buffer], 0 if rows is None else values[rows])
+                    )
+                    table[position] = encoded.getPtr()
+                for configuration, function, arguments in launches_on(stream):
+                    if status := driver.cuLaunchKernelEx(configuration, function, arguments, 0)[0]:
+                        raise DeviceError(f"cuLaunchKernelEx failed with {status.name}")
 
         return run
 

@@ -149,19 +149,22 @@ def run_kernel(
     try:
         dtype = a.dtype
         setting = fp32_precision("cuda" if a.is_cuda else "mkldnn", "matmul") if dtype is _FLOAT32 else None
-        key = [linear, epilogue, db, search, setting]
-        further = fusion.tensors if fusion else []
-        key += fusion.fields.values() if fusion else ()
-        for each in (a, *weights, *further, *operands):
+        key: tuple[Any, ...] = (linear, epilogue, db, search, setting, len(weights))
+        further: Sequence[Any] = ()
+        addresses = []
+        if fusion:
+            further = fusion.tensors
+            key += (*fusion.fields.values(),)
+        for each in (tensors := (a, *weights, *further, *operands)):
             if disguised(each):
                 return None
             key += (each.shape, each.stride(), each.dtype, each.device)
-        addresses = [a.data_ptr(), weights[0].data_ptr(), *[each.data_ptr() for each in further]]
+            addresses.append(each.data_ptr())
     except RuntimeError:  # a sparse or nested tensor has no strides or no address
         return None
-    route = _routes.get(known := tuple(key))
+    route = _routes.get(key)
     if route is None:
-        if not all(map(readable, (a, *weights, *further, *operands))):
+        if not all(map(readable, tensors)):
             return None
         capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
         with loading_during_capture() if capturing else nullcontext():
@@ -169,13 +172,11 @@ def run_kernel(
                 a, weights, linear, epilogue, operands, db, None if capturing else search, fusion or Fusion()
             )
         if not (capturing and search):  # so that a later call can start the search
-            remember(_routes, known, route)
-    if len(weights) == 1:
-        addresses += [each.data_ptr() for each in operands]
-    elif not in_a_row(weights) or (operands and not in_a_row(operands)):
-        return None
-    elif operands:
-        addresses.append(operands[0].data_ptr())
+            remember(_routes, key, route)
+    if len(weights) > 1:
+        if not in_a_row(weights) or (operands and not in_a_row(operands)):
+            return None
+        del addresses[2 : 1 + len(weights)], addresses[3 + len(further) :]  # the first stands for them all
     c = None
     if route.launch and all(addresses):
         if route.copies_a:
