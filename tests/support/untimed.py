@@ -51,5 +51,6 @@ def counted_launches(gpu):
         if gpu:
             from metasched.runtime.cuda import CudaExecutable
 
-            patch.setattr(CudaExecutable, "bind", counting(CudaExecutable.bind))
+            for name in ("bind", "launcher"):
+                patch.setattr(CudaExecutable, name, counting(getattr(CudaExecutable, name)))
         yield names
