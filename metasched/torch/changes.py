@@ -141,10 +141,13 @@ def lay_out(change: Change, model: Any) -> None:
         change.refusal = "their weights share memory with other tensors"
 
 
-def tolerance(uses: Iterable[Use]) -> float:
+def tolerance_if(narrow: bool) -> float:
     """Both sides round each layer's result alike, but their sums run in different orders."""
-    narrow = any(use.dtype.itemsize == 2 or use.product.precision for use in uses)
     return 0.05 if narrow else 1e-3
+
+
+def tolerance(uses: Iterable[Use]) -> float:
+    return tolerance_if(any(use.dtype.itemsize == 2 or use.product.precision for use in uses))
 
 
 def race(change: Change, others: Sequence[Change], db: str | None) -> list[Change]:

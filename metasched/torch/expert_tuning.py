@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from metasched.torch.changes import tolerance_if
 from metasched.torch.examples import Example, difference
 from metasched.torch.expert_ops import stored_for
 from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_of
@@ -110,7 +111,7 @@ def _judged(
     # In 16 bits a near tie between tokens can flip, and all that is generated after it differs.
     errors = [difference(expected.first, found.first)] if expected.first else []
     error = max(errors + ([] if narrow and errors else [difference(expected.last, found.last)]))
-    if error > (0.05 if narrow else 1e-3):
+    if error > tolerance_if(narrow):
         return f"the model's outputs differed by {error:.1e}"
     report = replace(report, difference=error + (report.difference or 0))
     if not timed:

@@ -16,6 +16,8 @@ from metasched.torch.examples import Example
 from metasched.torch.expert_tuning import has_tunable_experts, restore_experts, resume_experts, with_experts
 from metasched.torch.layer_tuning import DB_TAG, SHARE_FOR_SEARCH, optimize_layers
 from metasched.torch.layers import revert
+from metasched.torch.norm_layers import revert_norm
+from metasched.torch.norm_tuning import optimize_norms
 from metasched.torch.quantized.layer import QuantizedLinear
 from metasched.torch.reports import Report
 from metasched.torch.request import Request
@@ -66,18 +68,21 @@ def optimize(
         isinstance(each, QuantizedLinear) for each in model.modules()
     )
     with _undone_by_a_failure(model):
+        norms = optimize_norms(model, example if measure else None, request.deadline)
         if packed:
             outcome = optimize_rounded(model, weights, scaling, request, end)
         else:
             restore_experts(model)
-            of_layers = optimize_layers(model, request, (end - start) / (1 + has_tunable_experts(model)))
+            of_layers = optimize_layers(
+                model, request, (end - monotonic()) / (1 + has_tunable_experts(model))
+            )
             outcome = with_experts(of_layers, model, request)
     _forget_reports(model)
-    vars(model)[_REPORT] = outcome
+    vars(model)[_REPORT] = outcome = norms.added_to(outcome)
     if packed:  # rounding skips the output layer as a rule, and stays even if it makes the model slower
         as_hoped = (outcome.speedup or 1) >= 1
     else:
-        as_hoped = any(each.changed for each in outcome.layers) and not outcome.skipped
+        as_hoped = any((*outcome.norms, *(each.changed for each in outcome.layers))) and not outcome.skipped
     level = logging.INFO if as_hoped else logging.WARNING
     log.log(level, "optimize: %s. print(metasched.torch.report(model)) says why", outcome.summary)
     return model
@@ -109,6 +114,7 @@ def restore(model: Any) -> Any:
     """Undoes `optimize` and `tune_linear_layers`, and returns the model."""
     for module in model.modules():
         revert(module)
+        revert_norm(module)
     restore_experts(model)
     for parameter in model.parameters():
         vars(parameter).pop(DB_TAG, None)

@@ -46,6 +46,7 @@ class Report:
     seconds_before: float | None = None
     speedup: float | None = None
     difference: float | None = None  # between the outputs, as a fraction of their norm
+    norms: tuple[str, ...] = ()  # the modules that now call PyTorch's RMSNorm
 
     @property
     def seconds_after(self) -> float | None:
@@ -55,6 +56,8 @@ class Report:
     def summary(self) -> str:
         changed = sum(each.changed for each in self.layers)
         words = [f"{changed} of {len(self.layers)} layers run tuned kernels"]
+        if self.norms:
+            words.append(f"{len(self.norms)} norms take one call each")
         if self.seconds_before and self.seconds_after:
             times = f"{self.seconds_before * 1e3:.4g} ms before, {self.seconds_after * 1e3:.4g} ms after"
             words.append(f"{self.speedup:.2f}x on the example ({times})")

@@ -10,7 +10,7 @@ from metasched.torch.changes import Change, apply, tolerance
 from metasched.torch.examples import Example, Outputs, difference
 from metasched.torch.timing import compare
 
-_RACE_SECONDS = 2.0
+RACE_SECONDS = 2.0
 # Below this the model is slower for certain, so the races of single layers have misled.
 _MISLED = 0.98
 
@@ -22,7 +22,7 @@ class Verdict:
     difference: float | None = None
 
 
-def _difference(expected: Outputs, found: Outputs, narrow: bool) -> float:
+def outputs_differ(expected: Outputs, found: Outputs, narrow: bool) -> float:
     first, last = difference(expected.first, found.first), difference(expected.last, found.last)
     # In 16 bits any other order of sums can flip a near tie between tokens, and all that follows differs.
     chooses = any(not each.is_floating_point() for each in expected.last)
@@ -56,12 +56,12 @@ def keep_what_helps(
     while kept():
         apply(kept(), layers, db)
         try:
-            error = _difference(expected, example.outputs(), narrow)
+            error = outputs_differ(expected, example.outputs(), narrow)
             if error <= limit:
                 break
             reason = f"the model's outputs differed by {error:.1e}"
             apply((), layers, db)
-            if _difference(expected, example.outputs(), narrow) > limit:
+            if outputs_differ(expected, example.outputs(), narrow) > limit:
                 reason = "the example gives other outputs each time, so they cannot be compared"
         except RuntimeError as failure:  # as when the model takes a view that needs contiguous rows
             reason = f"the model failed with it: {summary(failure)}"
@@ -71,7 +71,7 @@ def keep_what_helps(
 
     misled = False
     while kept():
-        outcome = compare(lambda: seconds(()), lambda: seconds(kept()), _RACE_SECONDS, deadline - monotonic())
+        outcome = compare(lambda: seconds(()), lambda: seconds(kept()), RACE_SECONDS, deadline - monotonic())
         # Changes at other numbers of rows than the example's rest on their own races.
         running = sorted((each for each in kept() if each.rows_run), key=lambda each: each.race.speedup)  # type: ignore[union-attr]
         gains = outcome.speedup > 1 and outcome.at_least > _MISLED

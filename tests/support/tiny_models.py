@@ -9,6 +9,7 @@ from untimed import tuned_without_a_race
 
 import metasched
 from metasched import Matmul
+from metasched.torch.timing import Comparison
 
 WIDTH = 32
 
@@ -101,3 +102,13 @@ def bert(device="cpu"):
 
 def token_ids(*shape, device="cpu"):
     return torch.randint(3, WIDTH, shape, generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def races_give(monkeypatch, module, speedup):
+    """Both sides still run. Only their times are made up."""
+
+    def made_up(before, after, *_):
+        before(), after()
+        return Comparison.of([(speedup() if callable(speedup) else speedup, 1.0)])
+
+    monkeypatch.setattr(module, "compare", made_up)

@@ -1,11 +1,19 @@
 import pytest
 import torch
 import torch._inductor.compile_fx
+from tiny_models import races_give
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
 
 import metasched
+from metasched.torch import norm_tuning
 from metasched.torch.inductor import choosing
+
+
+@pytest.fixture(autouse=True)
+def norms_lose(monkeypatch):
+    """A real race would go either way on tiny models. test_norms.py gives it other outcomes."""
+    races_give(monkeypatch, norm_tuning, 0.9)
 
 
 @pytest.fixture

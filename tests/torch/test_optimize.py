@@ -26,6 +26,7 @@ from tiny_models import (
     hits,
     llama,
     planted,
+    races_give,
     token_ids,
 )
 from torch import nn
@@ -58,16 +59,6 @@ def held(target, tmp_path_factory):
 
 def changed(model):
     return [name for name, each in model.named_modules() if type(each).__name__.startswith("Tuned")]
-
-
-def races_give(monkeypatch, module, speedup):
-    """Both sides still run. Only their times are made up."""
-
-    def made_up(before, after, *_):
-        before(), after()
-        return Comparison.of([(speedup() if callable(speedup) else speedup, 1.0)])
-
-    monkeypatch.setattr(module, "compare", made_up)
 
 
 def test_a_real_search_and_real_races(target, db):

@@ -32,6 +32,17 @@ def with_norms(calls: Iterable[Call]) -> Iterator[Call]:
                 yield replace(call, norm=norm, nodes=nodes, unfused=parts)
 
 
+def epsilon_of_graph(graph: Any) -> float | None:
+    """If all that it does is an RMSNorm of its first input, with its second as the weights."""
+    inputs, result = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")[0].args[0]
+    if value(result) is None:
+        return None
+    match = _Match(value(result))
+    norm = match.norm(match.skip(result))
+    whole = set(match.nodes) == {each for each in graph.nodes if each.op not in ("placeholder", "output")}
+    return norm.epsilon if norm and whole and [norm.x, norm.weight] == inputs else None
+
+
 class _Match:
     """Walks back through `weight * (x * rsqrt(mean(x ** 2) + epsilon))`, and collects its nodes."""
 
