@@ -66,10 +66,10 @@ def check_operands(a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> tup
     if is_tensor(out) and not out.numel() and not accumulate:
         out.resize_(shape)  # as torch.matmul does
     for name, other, wanted in (("bias", bias, shape[-1:]), ("out", out, shape)):
-        if other is not None and (tuple(other.shape), _dtype_name(other)) != (wanted, result_dtype(a)):
+        if other is not None and (tuple(other.shape), dtype_name(other)) != (wanted, result_dtype(a)):
             raise OperandError(
                 f"{name} must have shape {wanted} and dtype {result_dtype(a)}, "
-                f"not {tuple(other.shape)} and {_dtype_name(other)}"
+                f"not {tuple(other.shape)} and {dtype_name(other)}"
             )
     return shape
 
@@ -78,9 +78,9 @@ def _whereabouts(array: Any) -> str:
     return "a NumPy array" if isinstance(array, np.ndarray) else f"a tensor on {array.device}"
 
 
-def _dtype_name(array: Any) -> str:
+def dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
 def result_dtype(a: Any) -> str:
-    return dtype.default_out_name if (dtype := known_dtype(a.dtype)) else _dtype_name(a)
+    return dtype.default_out_name if (dtype := known_dtype(a.dtype)) else dtype_name(a)

@@ -101,6 +101,11 @@ def intercepted() -> bool:
     return bool(dispatch_modes()) or any(type(mode) is not _DefaultDevice for mode in _function_modes())
 
 
+def unobserved() -> bool:
+    """Whether no transform or mode is in force, but for a default device."""
+    return not (transformed() or intercepted())
+
+
 def traced() -> bool:
     """Whether a graph is being recorded, or new tensors would have no memory of their own."""
     return bool(

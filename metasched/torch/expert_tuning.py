@@ -16,11 +16,11 @@ from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_
 from metasched.torch.quantized.experts import QuantizedExperts
 from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.request import Request
+from metasched.torch.survey import hooked
 from metasched.torch.timing import compare
+from metasched.torch.verdict import RACE_SECONDS
 from metasched.workload import Experts
 from metasched.workload.derived import buckets
-
-_RACE_SECONDS = 2.0
 
 Call = tuple[int, int, Any]
 
@@ -74,9 +74,7 @@ def _calls(example: Example, modules: Sequence[Any]) -> dict[Any, Counter[Call]]
         if ids.ndim == 2 and len(ids):
             found[module][len(ids), ids.shape[1], x.dtype] += 1
 
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+    with hooked(modules, note):
         example.prepared()()
     return found
 
@@ -116,7 +114,7 @@ def _judged(
     report = replace(report, difference=error + (report.difference or 0))
     if not timed:
         return report
-    race = compare(lambda: switch(False).seconds(), lambda: switch(True).seconds(), _RACE_SECONDS)
+    race = compare(lambda: switch(False).seconds(), lambda: switch(True).seconds(), RACE_SECONDS)
     if race.speedup <= 1:
         return f"the model ran at {race.speedup:.2f}x with it"
     return replace(report, speedup=race.speedup * (report.speedup or 1))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from metasched.dispatch.torch_op import needs_gradient
-from metasched.runtime import torch_state
+from metasched.runtime.torch_state import any_autocast, jit_tracing, unobserved, watched
 
 _TRACED = "_metasched_norm"
 
@@ -64,20 +64,11 @@ def is_plain_call(x: Any, weight: Any) -> bool:
     """Whether the result would lie as the module's own does, and nothing looks at how it comes about."""
     if type(x) is not torch.Tensor or type(weight) is not torch.nn.Parameter or x.dtype is not weight.dtype:
         return False
-    if torch_state.watched() and not _only_profiled():
+    # Of all that may watch, only the profiler and a default device are content with another operator.
+    if watched() and (not unobserved() or jit_tracing() or any_autocast()):
         return False
     strided = x.layout is torch.strided and not x.is_nested
     return strided and x.is_contiguous() and not needs_gradient(x, weight, None)
-
-
-def _only_profiled() -> bool:
-    others = (
-        torch_state.transformed,
-        torch_state.intercepted,
-        torch_state.jit_tracing,
-        torch_state.any_autocast,
-    )
-    return not any(each() for each in others)
 
 
 def convert_norm(module: Any, traced: Traced) -> None:

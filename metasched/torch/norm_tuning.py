@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -13,6 +12,7 @@ from metasched.torch.changes import tolerance_if
 from metasched.torch.examples import Example
 from metasched.torch.norm_layers import Traced, convert_norm, is_plain_call, revert_norm
 from metasched.torch.reports import Report
+from metasched.torch.survey import hooked
 from metasched.torch.timing import Comparison, compare
 from metasched.torch.verdict import RACE_SECONDS, outputs_differ
 
@@ -28,11 +28,9 @@ class Norms:
     names: tuple[str, ...] = ()
     race: Comparison | None = None
     difference: float = 0.0
-    start: float = field(default_factory=monotonic)
 
     def added_to(self, report: Report) -> Report:
         """The later stages found the model with these changes made."""
-        report = replace(report, elapsed=monotonic() - self.start)
         if self.race is None:
             return report
         return replace(
@@ -46,14 +44,13 @@ class Norms:
 
 def optimize_norms(model: Any, example: Example | None, deadline: float) -> Norms:
     """Without an example to time, every norm is the model's own again."""
-    unchanged = Norms()
     for module in model.modules():
         revert_norm(module)
     if example is None or not (candidates := [each for each in model.modules() if _may_be_a_norm(each)]):
-        return unchanged
+        return Norms()
     with example.preserving():
         if not (found := _norms_among(candidates, example)):
-            return unchanged
+            return Norms()
 
         def switch(on: bool) -> Example:
             for module, traced in found.items():
@@ -69,15 +66,15 @@ def optimize_norms(model: Any, example: Example | None, deadline: float) -> Norm
             if race.at_least > 1:
                 switch(True)
                 names = tuple(name for name, each in model.named_modules() if each in found)
-                return replace(unchanged, names=names, race=race, difference=error)
+                return Norms(names, race, error)
         switch(False)
-    return unchanged
+    return Norms()
 
 
 def _may_be_a_norm(module: Any) -> bool:
-    parameters = list(module.parameters())
     alone = not any(module.children()) and not list(module.buffers()) and "forward" not in vars(module)
-    return alone and [(each.ndim, each.device.type in _DEVICES) for each in parameters] == [(1, True)]
+    kinds = ((each.ndim, each.device.type in _DEVICES) for each in module.parameters())
+    return alone and list(kinds) == [(1, True)]
 
 
 def _norms_among(modules: Sequence[Any], example: Example) -> dict[Any, Traced]:
@@ -87,9 +84,7 @@ def _norms_among(modules: Sequence[Any], example: Example) -> dict[Any, Traced]:
         if len(arguments) == 1 and not keywords and is_plain_call(arguments[0], next(module.parameters())):
             shapes.setdefault(module, arguments[0].shape)
 
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+    with hooked(modules, note):
         example.prepared()()
     return {module: traced for module, shape in shapes.items() if (traced := _traced(module, shape))}
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -78,7 +79,7 @@ def optimize(
             )
             outcome = with_experts(of_layers, model, request)
     _forget_reports(model)
-    vars(model)[_REPORT] = outcome = norms.added_to(outcome)
+    vars(model)[_REPORT] = outcome = replace(norms.added_to(outcome), elapsed=monotonic() - start)
     if packed:  # rounding skips the output layer as a rule, and stays even if it makes the model slower
         as_hoped = (outcome.speedup or 1) >= 1
     else:

@@ -37,11 +37,6 @@ def _version(tensor: Any) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def _unobserved() -> bool:
-    """Whether nothing but autocast, the profiler or a default device is in force."""
-    return not (torch_state.transformed() or torch_state.intercepted())
-
-
 @dataclass(eq=False)
 class SharedInput:
     """Layers that are given the same input in turn. The first computes for all, and the rest collect."""
@@ -118,7 +113,7 @@ class Plan:
             return None
         if not watched():
             return self._unwatched(rows, x, weight, bias, db)
-        if not _unobserved() or not plain(x, weight, bias):
+        if not torch_state.unobserved() or not plain(x, weight, bias):
             return None
         if torch.is_autocast_enabled(kind := x.device.type):
             if weight.dtype is not torch.get_autocast_dtype(kind):
@@ -195,7 +190,7 @@ class _WithGradients(torch.autograd.Function):  # type: ignore[misc]
         (x, weight), (shape, linear, db) = ctx.saved_tensors, ctx.settings
         gradient = gradient.reshape(-1, gradient.shape[-1]).contiguous()
         x = None if x is None else x.reshape(-1, shape[-1]).contiguous()
-        ours = not torch.is_grad_enabled() and _unobserved() and plain(gradient, x, weight)
+        ours = not torch.is_grad_enabled() and torch_state.unobserved() and plain(gradient, x, weight)
         for_x, for_weight = (
             None if b is None else multiply(a, (b,), False, "", (), db) if ours else a @ b
             for a, b in gradient_factors(x, weight, gradient, linear)

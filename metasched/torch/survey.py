@@ -95,7 +95,7 @@ class Survey:
 
 
 @contextmanager
-def _hooked(layers: Iterable[Any], before: Callable[..., None], after: Any = None) -> Iterator[None]:
+def hooked(layers: Iterable[Any], before: Callable[..., None], after: Any = None) -> Iterator[None]:
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
@@ -136,7 +136,7 @@ def survey(example: Example, layers: Iterable[Any]) -> Survey:
         runs.append(([layer], rows))
         recent[:] = [(x, x.clone(), runs[-1][0]), *recent[:3]]
 
-    with _hooked(layers, note):
+    with hooked(layers, note):
         example.prepared()()
     times = Counter(tuple(run) for run, _ in runs)
     for run, rows in runs:
@@ -160,7 +160,7 @@ def shares(example: Example, layers: Iterable[Any]) -> dict[Any, float]:
     def between(start: Any, end: Any) -> float:
         return float(end - start if gpu is None else start.elapsed_time(end))
 
-    with _hooked(
+    with hooked(
         layers, lambda layer, *_: starts[layer].append(now()), lambda layer, *_: ends[layer].append(now())
     ):
         run = example.prepared()

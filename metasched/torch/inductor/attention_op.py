@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from metasched.dispatch.operands import dtype_name
 from metasched.hardware import resolve_target
 from metasched.integers import ceil_div
 from metasched.runtime.artifact import GPU_ALIGNMENT, Artifact, Launch
@@ -61,8 +62,8 @@ def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str,
     # Passes of equal length, in each of which a thread's keys, values and scores fit its 128 registers.
     most = 8 if shared == 1 else 5 if rows <= 5 else 3
     macros: dict[str, object] = {
-        "Element": _type_name(query),
-        "Mask": "bool" if mask is None else _type_name(mask),
+        "Element": dtype_name(query),
+        "Mask": "bool" if mask is None else dtype_name(mask),
         "MASKED": int(mask is not None),
         "SCALE": repr(scale),
         "GROUPS": groups,
@@ -90,10 +91,6 @@ def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str,
         return macros, launches, 0
     launches.append(launch("combine", ("out", "parts"), count, width))
     return macros, launches, count * splits * _part_bytes(width)
-
-
-def _type_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _steps(tensor: Any) -> list[int]:

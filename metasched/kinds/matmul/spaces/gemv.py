@@ -34,6 +34,7 @@ from metasched.codegen.values import VECTOR_BYTES, global_address, load_words, p
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.gpu import (
     can_pair,
+    can_preload,
     epilogue_of,
     inputs_of,
     parameters_of,
@@ -115,10 +116,6 @@ def _inputs(workload: Matmul) -> Inputs:
     return inputs_of(replace(workload, norm=None), k_major=True)
 
 
-def _can_preload(workload: Matmul) -> bool:
-    return workload.constant and _inputs(workload).b.stored.name == "b"  # and not a copy
-
-
 class Gemv(Space):
     name = "gemv"
     fuses = ("norm", "gate")
@@ -132,7 +129,7 @@ class Gemv(Space):
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         # Timed alone, a kernel cannot show what loading ahead gains, and it costs nothing.
-        sketches, preload = [], target.sm >= 90 and _can_preload(workload)
+        sketches, preload = [], target.sm >= 90 and can_preload(workload, _inputs(workload))
         for warps in (1, 2, 4, 8):
             rounds = ceil_div(_vectors(workload), warps * WARP)
             # Blocks that preload all their weights would end together, and leave memory idle.
@@ -157,7 +154,7 @@ class Gemv(Space):
             return "the vectors in flight do not fit in registers"
         if plan.prefetch and not plan.pdl:
             return "there is nothing to prefetch behind without dependent launch"
-        if plan.preload and not (plan.pdl and _can_preload(workload)):
+        if plan.preload and not (plan.pdl and can_preload(workload, _inputs(workload))):
             return "only constant weights may be loaded before the previous kernel ends"
         return "too many blocks" if workload.batch * plan.blocks_a_matrix > MAX_TILES else None
 

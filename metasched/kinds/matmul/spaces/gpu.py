@@ -48,6 +48,10 @@ def can_pair(workload: Matmul) -> bool:
     return not workload.gate or workload.operands["b"].rows_aligned(VECTOR_BYTES)
 
 
+def can_preload(workload: Matmul, inputs: Inputs) -> bool:
+    return workload.constant and inputs.b.stored.name == "b"  # and not a copy
+
+
 def pdl_choices(workload: Matmul, weights: dict[int, float]) -> dict[int, float]:
     """Constant weights are for chains of kernels. Timed alone, a kernel cannot show what overlap gains."""
     return {pdl: weight for pdl, weight in weights.items() if pdl or not workload.constant}

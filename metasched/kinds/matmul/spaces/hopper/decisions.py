@@ -11,7 +11,7 @@ from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage
 from metasched.codegen.stream_k import most_parts
 from metasched.codegen.tile_scheduler import Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div, round_up
-from metasched.kinds.matmul.spaces.gpu import weights_of
+from metasched.kinds.matmul.spaces.gpu import can_preload, weights_of
 from metasched.target import Target
 from metasched.workload import Matmul
 
@@ -141,7 +141,7 @@ class Decided:
 
     @property
     def can_preload(self) -> bool:
-        return self.workload.constant and self.inputs.b.stored.name == "b"  # and not a copy
+        return can_preload(self.workload, self.inputs)
 
     def lead(self, group: Expr) -> Expr:
         """How many elements before the start of K the loads for a matrix of the batch begin."""
