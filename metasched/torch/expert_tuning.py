@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from metasched.torch.changes import tolerance_if
-from metasched.torch.examples import Example, difference
+from metasched.torch.examples import Example
 from metasched.torch.expert_ops import stored_for
 from metasched.torch.experts import NAME, SETTINGS, Settings, is_experts, layer_of
 from metasched.torch.quantized.experts import QuantizedExperts
@@ -18,7 +18,7 @@ from metasched.torch.reports import LayerReport, Report, RowsReport
 from metasched.torch.request import Request
 from metasched.torch.survey import hooked
 from metasched.torch.timing import compare
-from metasched.torch.verdict import RACE_SECONDS
+from metasched.torch.verdict import RACE_SECONDS, gains, outputs_differ, why_not_kept
 from metasched.workload import Experts
 from metasched.workload.derived import buckets
 
@@ -104,19 +104,16 @@ def _judged(
         use_kernels(modules if on else (), db)
         return example
 
-    expected, found = switch(False).outputs(), switch(True).outputs()
     narrow = any(each.down_proj.dtype.itemsize == 2 for each in modules)
-    # In 16 bits a near tie between tokens can flip, and all that is generated after it differs.
-    errors = [difference(expected.first, found.first)] if expected.first else []
-    error = max(errors + ([] if narrow and errors else [difference(expected.last, found.last)]))
+    error = outputs_differ(switch(False).outputs(), switch(True).outputs(), narrow)
     if error > tolerance_if(narrow):
         return f"the model's outputs differed by {error:.1e}"
     report = replace(report, difference=error + (report.difference or 0))
     if not timed:
         return report
     race = compare(lambda: switch(False).seconds(), lambda: switch(True).seconds(), RACE_SECONDS)
-    if race.speedup <= 1:
-        return f"the model ran at {race.speedup:.2f}x with it"
+    if not gains(race):
+        return why_not_kept(race)
     return replace(report, speedup=race.speedup * (report.speedup or 1))
 
 

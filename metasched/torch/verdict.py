@@ -8,7 +8,7 @@ from typing import Any
 from metasched.errors import summary
 from metasched.torch.changes import Change, apply, tolerance
 from metasched.torch.examples import Example, Outputs, difference
-from metasched.torch.timing import compare
+from metasched.torch.timing import Comparison, compare
 
 RACE_SECONDS = 2.0
 # Below this the model is slower for certain, so the races of single layers have misled.
@@ -27,6 +27,15 @@ def outputs_differ(expected: Outputs, found: Outputs, narrow: bool) -> float:
     # In 16 bits any other order of sums can flip a near tie between tokens, and all that follows differs.
     chooses = any(not each.is_floating_point() for each in expected.last)
     return first if narrow and chooses and expected.first else max(first, last)
+
+
+def gains(race: Comparison) -> bool:
+    return race.speedup > 1 and race.at_least > _MISLED
+
+
+def why_not_kept(race: Comparison) -> str:
+    doubt = f", and as little as {race.at_least:.2f}x" * (race.speedup > 1)
+    return f"the model ran at {race.speedup:.2f}x with it{doubt}"
 
 
 def keep_what_helps(
@@ -74,12 +83,10 @@ def keep_what_helps(
         outcome = compare(lambda: seconds(()), lambda: seconds(kept()), RACE_SECONDS, deadline - monotonic())
         # Changes at other numbers of rows than the example's rest on their own races.
         running = sorted((each for each in kept() if each.rows_run), key=lambda each: each.race.speedup)  # type: ignore[union-attr]
-        gains = outcome.speedup > 1 and outcome.at_least > _MISLED
-        if gains or (not running and not misled and outcome.speedup > _MISLED):
+        if gains(outcome) or (not running and not misled and outcome.speedup > _MISLED):
             return Verdict(outcome.before, outcome.speedup, error)
         misled = outcome.speedup < _MISLED
         # With no time left for another race, nothing that runs in the example is kept.
         weaker_half = running[: (len(running) + 1) // 2] if monotonic() < deadline else running
-        doubt = f", and as little as {outcome.at_least:.2f}x" * (outcome.speedup > 1)
-        refuse(weaker_half or kept(), f"the model ran at {outcome.speedup:.2f}x with it{doubt}")
+        refuse(weaker_half or kept(), why_not_kept(outcome))
     return Verdict(min(seconds(()), seconds(())), 1.0, 0.0)

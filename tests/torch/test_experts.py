@@ -17,6 +17,7 @@ from untimed import tuned_without_a_race, won_by_the_library
 import metasched
 import metasched.torch
 from metasched import Experts, GroupedMatmul, Kernel
+from metasched.torch import expert_tuning
 from metasched.torch.inductor import experts as compiled_experts
 from metasched.torch.timing import Comparison
 
@@ -237,6 +238,31 @@ def test_optimize_puts_back_experts_that_change_the_outputs(ran, bundle, monkeyp
     metasched.torch.optimize(block, torch.randn(1, 4, WIDTH), db=bundle, measure=False)
     assert "outputs differed" in metasched.torch.report(block).layers[0].choices[0].reason
     assert block.experts.config._experts_implementation == "eager"
+
+
+def test_in_16_bits_optimize_compares_the_calls_after_the_first(ran, bundle, monkeypatch):
+    right = Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda self, x, *rest: right(self, x, *rest) if len(x) > 1 else x)
+    block, x = tiny("mixtral", "eager").bfloat16().model.layers[0].mlp, torch.randn(1, 4, WIDTH).bfloat16()
+    for example, kept in [(lambda: block(x), True), (lambda: (block(x), block(x[:, :1])), False)]:
+        metasched.torch.optimize(block, example, db=bundle, measure=False)
+        assert metasched.torch.report(block).layers[0].changed == kept
+
+
+@pytest.mark.parametrize(
+    ("rounds", "reason"),
+    [
+        ([1.2, 1.3, 1.4], None),
+        ([0.8, 0.9, 1.1], "the model ran at 0.90x with it"),
+        ([0.7, 1.1, 1.4], "the model ran at 1.10x with it, and as little as 0.70x"),
+    ],
+)
+def test_optimize_keeps_experts_only_for_a_clear_gain(rounds, reason, ran, bundle, monkeypatch):
+    monkeypatch.setattr(expert_tuning, "compare", lambda *_: Comparison.of([(each, 1) for each in rounds]))
+    block = tiny("mixtral", "eager").model.layers[0].mlp
+    metasched.torch.optimize(block, torch.randn(1, 4, WIDTH), db=bundle)
+    assert metasched.torch.report(block).layers[0].choices[0].reason == reason
+    assert block.experts.config._experts_implementation == ("eager" if reason else "metasched")
 
 
 def test_where_the_library_won_it_runs(ran, cpu, db, monkeypatch, caplog):
