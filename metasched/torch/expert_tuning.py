@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 import torch
@@ -119,7 +118,7 @@ def _judged(
 
 def with_experts(report: Report, model: Any, request: Request) -> Report:
     """Makes the model's experts run tuned kernels, and adds them to the report of its other layers."""
-    start, named, example, db = monotonic(), experts_in(model), request.example, request.db
+    named, example, db = experts_in(model), request.example, request.db
     if not named:
         return report
     packed = {name for name, each in named.items() if isinstance(each, QuantizedExperts)}
@@ -176,9 +175,4 @@ def with_experts(report: Report, model: Any, request: Request) -> Report:
         for name, (each, _) in layers.items()
     )
     others = {name: reason for name, reason in report.skipped.items() if name not in named}
-    return replace(
-        report,
-        layers=(*report.layers, *added),
-        skipped=others | skipped,
-        elapsed=report.elapsed + monotonic() - start,
-    )
+    return replace(report, layers=(*report.layers, *added), skipped=others | skipped)

@@ -96,4 +96,4 @@ def optimize_rounded(
         report = replace(
             report, seconds_before=before, speedup=speedup, difference=difference(expected, found)
         )
-    return replace(report, elapsed=monotonic() - start)
+    return report
