@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from metasched.errors import DeviceError
 from metasched.runtime.artifact import ROWS, WORKSPACE, Artifact, Launch, TensorMap
-from metasched.runtime.cuda_driver import CudaModule, KernelArguments, call
+from metasched.runtime.cuda_driver import CudaModule, call
 
 
 class CudaExecutable:
@@ -21,35 +21,19 @@ class CudaExecutable:
         self._module = CudaModule(artifact.binary)
         self._functions = [self._module.function(launch.kernel) for launch in artifact.launches]
         self._temporaries = artifact.temporaries
+        self._launchers: dict[tuple[str, ...], Callable[..., None]] = {}
         # Past 48 KiB, a kernel must ask for its shared memory.
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for function, launch in zip(self._functions, artifact.launches, strict=True):
             call(driver.cuFuncSetAttribute, function, limit, launch.shared_bytes)
 
     def bind(self, addresses: Mapping[str, int], stream: int = 0) -> Callable[[], None]:
-        values: dict[str, Any] = {name: ctypes.c_void_p(address) for name, address in addresses.items()}
-        values |= {name: ctypes.c_void_p(addresses[WORKSPACE] + at) for name, at in self._temporaries.items()}
-        values |= {
-            name: _encode(found, addresses[found.buffer], addresses[ROWS] if found.run_time_rows else 0)
-            for name, found in self._artifact.tensor_maps.items()
-        }
-        launches = [
-            (_configuration(launch, stream), function, KernelArguments([values[n] for n in launch.arguments]))
-            for launch, function in zip(self._artifact.launches, self._functions, strict=True)
-        ]
-
-        def run() -> None:
-            for configuration, function, arguments in launches:
-                if status := driver.cuLaunchKernelEx(configuration, function, arguments.address, 0)[0]:
-                    raise DeviceError(f"cuLaunchKernelEx failed with {status.name}")
-
-        return run
+        if (names := tuple(addresses)) not in self._launchers:
+            self._launchers[names] = self.launcher(names)
+        return functools.partial(self._launchers[names], stream, *addresses.values())
 
     def launcher(self, names: Sequence[str]) -> Callable[..., None]:
-        """A call that takes a stream and then the values of `names`.
-
-        A model's activations move at every step, and to `bind` them anew would cost more than the launch.
-        """
+        """A call that takes a stream and then the values of `names`, which may differ each time."""
         artifact, offsets, lock = self._artifact, list(self._temporaries.values()), threading.Lock()
         places = {name: place for place, name in enumerate((*names, *self._temporaries))}
         slots, write = (ctypes.c_uint64 * len(places))(), struct.Struct(f"{len(places)}Q").pack_into

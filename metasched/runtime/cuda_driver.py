@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -111,18 +111,6 @@ def copy_to_host(destination: int, source: int, byte_count: int) -> None:
     call(driver.cuMemcpyDtoH, destination, source, byte_count)
 
 
-class KernelArguments:
-    """The array of pointers that a launch takes, and the ctypes values or tensor maps behind it."""
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._values = values
-        addresses = [
-            value.getPtr() if hasattr(value, "getPtr") else ctypes.addressof(value) for value in values
-        ]
-        self._pointers = (ctypes.c_void_p * len(values))(*addresses)
-        self.address = ctypes.addressof(self._pointers)
-
-
 class CudaModule:
     """A cubin in the current context."""
 
@@ -134,9 +122,18 @@ class CudaModule:
         return call(driver.cuModuleGetFunction, self._module, name.encode())
 
     def launch(self, name: str, blocks: int, threads: int, stream: int, *values: Any) -> None:
-        arguments = KernelArguments(values)
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         grid, block = (blocks, 1, 1), (threads, 1, 1)
-        call(driver.cuLaunchKernel, self.function(name), *grid, *block, 0, stream, arguments.address, 0)
+        call(
+            driver.cuLaunchKernel,
+            self.function(name),
+            *grid,
+            *block,
+            0,
+            stream,
+            ctypes.addressof(pointers),
+            0,
+        )
 
     def close(self) -> None:
         driver.cuModuleUnload(self._module)

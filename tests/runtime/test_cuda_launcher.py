@@ -1,4 +1,4 @@
-"""The launcher for addresses that keep changing gives the driver what `bind` gives it."""
+"""What the driver is given for a launch, whether its addresses are bound or keep changing."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +59,13 @@ def test_it_passes_what_bind_passes(launched):
         executable().bind(dict(zip(NAMES, values, strict=True)), stream)()
     assert launched[:2] == launched[2:4] == [(0, 2000, 2**47 + 512), (0, 3000, 7, 2**47 + 512, 1007)]
     assert launched[4:6] == launched[6:] == [(16, 5000, 8512), (16, 6000, 9, 8512, 4009)]
+
+
+def test_a_bound_call_keeps_its_addresses(launched):
+    shared = executable()
+    first, second = (shared.bind(dict.fromkeys(NAMES, at)) for at in (1000, 2000))
+    second(), first()
+    assert launched[::2] == [(0, 2000, 2512), (0, 1000, 1512)]
 
 
 def test_threads_keep_their_own_arguments(launched):

@@ -51,6 +51,5 @@ def counted_launches(gpu):
         if gpu:
             from metasched.runtime.cuda import CudaExecutable
 
-            for name in ("bind", "launcher"):
-                patch.setattr(CudaExecutable, name, counting(getattr(CudaExecutable, name)))
+            patch.setattr(CudaExecutable, "launcher", counting(CudaExecutable.launcher))
         yield names
