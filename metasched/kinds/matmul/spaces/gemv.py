@@ -66,6 +66,7 @@ class _Plan:
     # The first `unroll` vectors of constant weights are loaded before the previous kernel ends. With 2, the
     # next are requested as soon as it has, and before those are used.
     preload: int = 0
+    past_l1: int = 0  # the weights are not kept in L1, where they would push out A, which every block reads
 
     @property
     def threads(self) -> int:
@@ -143,6 +144,7 @@ class Gemv(Space):
                 }
                 if preload:
                     choices["preload"] = evenly((1, 2) if rounds > 1 else (1,))
+                    choices["past_l1"] = evenly((1,))
                 sketches.append(Sketch({"warps": warps}, choices, min(warps, 4)))
         return sketches
 
@@ -190,7 +192,8 @@ def _block(plan: _Plan, inputs: Inputs, thread: Thread) -> None:
 
     def load(source: Input, row: Expr, vector: Expr) -> list[Expr]:
         at = source.address(thread, batch, row, vector * (VECTOR_BYTES // source.size))
-        return load_words("global", at, VECTOR_BYTES)
+        read_once = plan.past_l1 and source is not inputs.a
+        return load_words("global.L1::no_allocate" if read_once else "global", at, VECTOR_BYTES)
 
     def add_products(total: Expr, left: list[Expr], right: list[Expr]) -> None:
         assign(total, functools.reduce(operator.add, map(operator.mul, left, right), total))
