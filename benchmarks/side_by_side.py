@@ -74,10 +74,10 @@ def uses_the_gpu(worker, method, *arguments):
 
 
 def _serve(row, connection):
-    from metasched.torch.inductor import attention, choosing
+    from metasched.torch.inductor import attention_ways, choosing
     from metasched.workers.worker import Worker
 
-    alone_on_the_gpu(attention, "compare")
+    alone_on_the_gpu(attention_ways, "compare")
     alone_on_the_gpu(choosing, "saving")
     alone_on_the_gpu(Worker, "follow_up", uses_the_gpu)
     try:

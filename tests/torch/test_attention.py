@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from metasched.baselines.cuda_c import source_of
 from metasched.compiler.nvrtc import include_folders
 from metasched.target import generic_gpu
-from metasched.torch.inductor import attention, attention_op
+from metasched.torch.inductor import attention, attention_op, attention_ways
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -32,6 +32,7 @@ STEPS = {
 ON_THREADS = """#include <cuda_fp8.h>
 #include <barrier>
 #include <bit>
+#include <cassert>
 #include <cmath>
 #include <deque>
 #include <thread>
@@ -69,6 +70,13 @@ template <class... A> void launch(void (*kernel)(A...), int blocks, int threads,
 """
 
 
+def exact(tensors):
+    return [
+        each if each is None else each.cpu().double() if each.is_floating_point() else each.cpu()
+        for each in tensors
+    ]
+
+
 def awkward_inputs(case, device, batch=None):
     """Keys lie as a projection leaves them. Some are hidden, and from the second sequence all are."""
     usual, groups, heads, length, width, dtype, mask_dtype = STEPS[case]
@@ -79,20 +87,34 @@ def awkward_inputs(case, device, batch=None):
             mask.normal_()
         mask[..., 1::3] = mask[1:2] = False if mask_dtype is torch.bool else -math.inf
     inputs = [query, keys.transpose(1, 2).contiguous().transpose(1, 2), values, *masks]
-    expected = step.repeated(
-        *(each.cpu().double() if each.is_floating_point() else each.cpu() for each in inputs)
-    )
-    return step, inputs, expected.to(dtype)
+    return step, inputs, step.repeated(*exact(inputs)).to(dtype)
+
+
+def awkward_update(step, inputs, rotates):
+    """Also the result, the keys and the values. The cache holds no number where the new token goes."""
+    query, keys, values, *masks = inputs
+    new_key, new_value, position, *rotation = step.random_update(rotates and step.width > 8)
+    position -= (position % 3 == 1).long()  # which the mask hides
+    keys[:, :, position] = values[:, :, position] = math.nan
+    new_key, new_value = torch.cat([new_key, new_value], 1).chunk(2, 1)
+    update = [new_key, new_value, position, *rotation]
+
+    query, keys, values = exact([query, keys, values])
+    query = attention_op.store(query, keys, values, *exact(update))
+    query, *cache = (each.to(step.dtype) for each in (query, keys, values))
+    return update, [step.repeated(*exact([query, *cache, *masks])).to(step.dtype), *cache]
 
 
 def assert_rounds_to(found, expected):
     assert_close(found.cpu(), expected, rtol=2 * torch.finfo(expected.dtype).eps, atol=1e-4)
 
 
+@pytest.mark.parametrize("stores", [False, True])
 @pytest.mark.parametrize("case", STEPS)
-def test_the_kernel_on_the_hosts_threads(case, tmp_path):
+def test_the_kernel_on_the_hosts_threads(case, stores, tmp_path):
     step, inputs, expected = awkward_inputs(case, torch.device("cpu"))
-    tensors, target = [*inputs, None][:4], replace(generic_gpu("sm_90a"), cores=8)
+    update, (expected, *cache) = awkward_update(step, inputs, True) if stores else ([None] * 5, [expected])
+    tensors, target = [*inputs, None][:4] + update, replace(generic_gpu("sm_90a"), cores=8)
     macros, launches, workspace_bytes = attention_op.program(tensors, step.scale, target)
     assert (len(launches) > 1) == (case in ("split keys", "wide"))
     source = ON_THREADS + source_of([attention_op.FILE], macros) + "ENTRY(attend) ENTRY(combine)"
@@ -104,7 +126,8 @@ def test_the_kernel_on_the_hosts_threads(case, tmp_path):
         addresses = [None if given[name] is None else given[name].data_ptr() for name in launch.arguments]
         run = ctypes.CDLL(tmp_path / "k.so")[f"run_{launch.kernel}"]
         run(launch.grid[0], launch.block[0], (ctypes.c_void_p * len(addresses))(*addresses))
-    assert_rounds_to(out, expected)
+    for found, wanted in zip((out, *inputs[1:]), (expected, *cache), strict=False):
+        assert_rounds_to(found, wanted)
 
 
 @pytest.mark.gpu
@@ -115,6 +138,22 @@ def test_the_kernel_on_a_gpu(case, batch):
     assert_rounds_to(found := step.fused(query, *rest), expected)
     misaligned = torch.cat([query[..., :1], query], -1)[..., 1:]
     assert torch.equal(step.fused(misaligned, *rest), found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "rotates", "aligned"), [(2, True, True), (70, True, True), (2, False, True), (2, False, False)]
+)
+@pytest.mark.parametrize("case", STEPS)
+def test_the_kernel_stores_a_token_on_a_gpu(case, batch, rotates, aligned):
+    step, inputs, _ = awkward_inputs(case, torch.device("cuda", 0), batch)
+    if not aligned:
+        inputs[2] = torch.cat([inputs[2][..., :1], inputs[2]], -1)[..., 1:]
+    update, expected = awkward_update(step, inputs, rotates)
+    out = attention_op.store_and_attend(*[*inputs, None][:4], step.scale, *update)
+    for found, wanted in zip((out, *inputs[1:3]), expected, strict=True):
+        # Now and then a rotated element rounds the other way in float32, which moves a score.
+        assert_close(found.cpu(), wanted, rtol=2 * torch.finfo(step.dtype).eps, atol=5e-3)
 
 
 @pytest.mark.gpu
@@ -161,5 +200,5 @@ def test_attention_for_one_token(way, graphs, monkeypatch):
 def test_the_ways_of_attention_are_raced(caplog):
     step = attention.Step(2, 2, 4, 33, 64, 0.125, torch.bfloat16, torch.bool, torch.device("cuda", 0))
     with caplog.at_level("INFO", "metasched"):
-        attention.faster_way(step)
-    assert all(f"{way}, saves" in caplog.text for way in ("summed", "staged", "folded", "fused"))
+        attention_ways.gains_by_storing(step, True)
+    assert all(f"{way}, saves" in caplog.text for way in ("summed", "staged", "folded", "fused", "storing"))

@@ -1,6 +1,7 @@
 """What the compile backend finds in a graph: epilogues, gates and norms."""
 
 import functools
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,7 @@ from tiny_models import (
     planted,
     token_ids,
 )
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -39,12 +41,7 @@ def everything_wins(graphs, monkeypatch):
     monkeypatch.setattr(choosing, "_has_faster_kernel", lambda *_: True)
     monkeypatch.setattr(choosing, "saving", made_up_saving)
     metasched.refresh()
-    return lambda: [fusions_of(node) for graph in graphs for node in graph.nodes if is_a_layer(node)]
-
-
-def is_a_layer(node):
-    """Some releases of transformers take an outer product for the rotation."""
-    return node.target is fused and node.args[0].meta["val"].shape[-1] > 1
+    return lambda: [fusions_of(node) for graph in graphs for node in graph.nodes if node.target is fused]
 
 
 def made_up_saving(call, *_):
@@ -177,3 +174,15 @@ def test_a_norm_and_a_gate_run_as_one_kernel(target, tmp_path_factory, graphs, c
             )
         assert_close(found, expected, **close)
         assert ran == calls
+
+
+def test_an_outer_product_is_left_for_inductor_to_fuse(monkeypatch):
+    monkeypatch.setattr(choosing, "_has_faster_kernel", lambda *_: True)
+
+    def outer(a, b):
+        return (a @ b).view(-1).cos(), a[0] @ b[0], b.mT @ a.mT
+
+    a, b = torch.randn(2, 1, 5).mT, torch.randn(2, 1, 3)
+    found, code = run_and_get_code(compiled(outer), a, b)
+    assert_close(found, outer(a, b), check_stride=True, **close)
+    assert "cpp_fused" in code[0] and not re.search(r"extern_kernels\.|metasched\.fused", code[0])

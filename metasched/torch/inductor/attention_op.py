@@ -1,6 +1,10 @@
-"""`torch.ops.metasched.attend`: attention for one new token on a GPU, by the kernels of attention.cu."""
+"""`torch.ops.metasched.attend`: attention for one new token on a GPU, by the kernels of attention.cu.
+
+`store_and_attend` first does what `store` does, in the same launch.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,27 +14,50 @@ from metasched.hardware import resolve_target
 from metasched.integers import ceil_div
 from metasched.runtime.artifact import GPU_ALIGNMENT, Artifact, Launch
 from metasched.runtime.capture import loading_during_capture
-from metasched.runtime.executable import Executable, on_device
+from metasched.runtime.executable import on_device
 from metasched.runtime.torch_state import hidden_from_dynamo, stream_getter
 from metasched.target import Target
 
 FILE = "torch/inductor/attention.cu"
-_ARGUMENTS = ("query", "keys", "values", "mask", "out", "parts")
+_INPUTS = ("query", "keys", "values", "mask", "new_key", "new_value", "position", "cosines", "sines")
+_ARGUMENTS = (*_INPUTS, "out", "parts")
 _WARP, _VECTOR = 32, 8  # a lane loads 8 elements at once, and a key's lanes are in one warp
 _THREADS = 512
 _MOST_SHARED_HEADS, _MOST_SPLITS = 4, 32
-_MOST_SHARED_BYTES = 48 << 10  # that a kernel may declare
+_MOST_SHARED_BYTES = 45 << 10  # a kernel may declare 48 KiB, and the new token takes up to 3
 _ONE_PASS = 2**15  # elements of the keys that a block can request at once
 
 _library = torch.library.Library("metasched", "FRAGMENT")
 _library.define("attend(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale) -> Tensor")
-attend = torch.ops.metasched.attend.default
-_loaded: dict[tuple[Any, ...], Executable] = {}
+_library.define(
+    "store_and_attend(Tensor query, Tensor(a!) keys, Tensor(b!) values, Tensor? mask, float scale,"
+    " Tensor new_key, Tensor new_value, Tensor position, Tensor? cosines, Tensor? sines) -> Tensor",
+    tags=(torch.Tag.flexible_layout,),  # or Inductor would copy Q, K and V out of their one product
+)
+attend, store_and_attend = torch.ops.metasched.attend.default, torch.ops.metasched.store_and_attend.default
+_loaded: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
 _target_of = functools.cache(lambda device: resolve_target(str(device)))
 
 
 def can_attend(dtype: Any, width: int) -> bool:
     return dtype in (torch.float16, torch.bfloat16) and width % _VECTOR == 0 and width <= _WARP * _VECTOR
+
+
+def can_rotate(width: int) -> bool:
+    return width % (2 * _VECTOR) == 0
+
+
+def store(query: Any, keys: Any, values: Any, *update: Any) -> Any:
+    """By PyTorch: rotates the query and the new key, and stores the new token. Returns the query."""
+    new_key, new_value, position, cosines, sines = update
+    if cosines is not None:
+        half = query.shape[-1] // 2
+        query, new_key = (
+            x * cosines + torch.cat((-x[..., half:], x[..., :half]), -1) * sines for x in (query, new_key)
+        )
+    keys.index_copy_(2, position, new_key)
+    values.index_copy_(2, position, new_value)
+    return query
 
 
 def _tiling(groups: int, heads: int, length: int, width: int, cores: int) -> tuple[int, int]:
@@ -54,7 +81,8 @@ def _part_bytes(width: int) -> int:
 
 def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str, object], list[Launch], int]:
     """The macros, the launches and the workspace's bytes for tensors with these sizes and strides."""
-    query, keys, _, mask = tensors
+    given = dict.fromkeys(_INPUTS) | dict(zip(_INPUTS, tensors, strict=False))
+    query, keys, _, mask = tensors[:4]
     (batch, groups, length, width), heads = keys.shape, query.shape[1] // keys.shape[1]
     shared, splits = _tiling(batch * groups, heads, length, width, target.cores)
     lanes, span = 1 << (width // _VECTOR - 1).bit_length(), ceil_div(length, splits)
@@ -65,6 +93,8 @@ def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str,
         "Element": dtype_name(query),
         "Mask": "bool" if mask is None else dtype_name(mask),
         "MASKED": int(mask is not None),
+        "STORES": int(given.pop("position") is not None),
+        "ROTATES": int(given["cosines"] is not None),
         "SCALE": repr(scale),
         "GROUPS": groups,
         "HEADS": heads,
@@ -77,9 +107,9 @@ def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str,
         "SPLITS": splits,
         "IN_FLIGHT": ceil_div(rows, ceil_div(rows, most)),
     }
-    for name, tensor in zip(("QUERY", "KEYS", "VALUES", "MASK"), tensors, strict=True):
+    for name, tensor in given.items():
         for axis, step in zip(("BATCH", "HEAD", "ROW", "COLUMN"), _steps(tensor), strict=True):
-            macros[f"{name}_{axis}"] = f"{step}ll"
+            macros[f"{name.upper()}_{axis}"] = f"{step}ll"
 
     count, dependent = batch * groups * heads, target.sm >= 90
 
@@ -100,36 +130,53 @@ def _steps(tensor: Any) -> list[int]:
     return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _in_vectors(tensor: Any) -> Any:
+def _lies_in_vectors(tensor: Any) -> bool:
     *outer, last = _steps(tensor)
-    if last == 1 and not (tensor.data_ptr() % GPU_ALIGNMENT or any(step % _VECTOR for step in outer)):
+    return last == 1 and not (tensor.data_ptr() % GPU_ALIGNMENT or any(step % _VECTOR for step in outer))
+
+
+def _in_vectors(tensor: Any) -> Any:
+    if tensor is None or _lies_in_vectors(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _load(tensors: list[Any], scale: float, target: Target) -> Executable:
+def _load(tensors: list[Any], scale: float, target: Target) -> tuple[Callable[..., None], int]:
     from metasched.baselines.cuda_c import compiled
     from metasched.runtime.cuda import CudaExecutable
 
     macros, launches, workspace_bytes = program(tensors, scale, target)
     binary = compiled([FILE], macros, target.arch)
     with loading_during_capture():
-        return CudaExecutable(Artifact("attend", "cubin", "", binary, tuple(launches), {}, workspace_bytes))
+        executable = CudaExecutable(Artifact("attend", "cubin", "", binary, tuple(launches), {}, 0))
+    return executable.launcher(_ARGUMENTS), workspace_bytes
 
 
-def _attend(query: Any, keys: Any, values: Any, mask: Any, scale: float) -> Any:
-    tensors, target = [*map(_in_vectors, (query, keys, values)), mask], _target_of(query.device)
-    layouts = [(each.shape, each.stride(), each.dtype) for each in tensors if each is not None]
-    key = (scale, query.device, *layouts)
+def _launch(tensors: list[Any], scale: float) -> Any:
+    query = tensors[0]
+    layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in tensors]
+    key, target = (scale, query.device, *layouts), _target_of(query.device)
     with on_device(target):
-        executable = _loaded.get(key) or _loaded.setdefault(key, _load(tensors, scale, target))
-        out, size = query.new_empty(query.shape), executable.workspace_bytes
+        run, size = _loaded.get(key) or _loaded.setdefault(key, _load(tensors, scale, target))
+        out = query.new_empty(query.shape)
         parts = query.new_empty(size, dtype=torch.int8) if size else None
-        given = zip(_ARGUMENTS, (*tensors, out, parts), strict=True)
-        addresses = {name: 0 if each is None else each.data_ptr() for name, each in given}
-        executable.bind(addresses, stream_getter()(target.index))()
+        addresses = [0 if each is None else each.data_ptr() for each in (*tensors, out, parts)]
+        run(stream_getter()(target.index), *addresses)
     return out
 
 
-_library.impl("attend", hidden_from_dynamo(_attend), "CUDA")
-torch.library.register_fake(attend, lambda query, *_: query.new_empty(query.shape), lib=_library)
+def _attend(query: Any, keys: Any, values: Any, mask: Any, scale: float) -> Any:
+    return _launch([*map(_in_vectors, (query, keys, values)), mask, *[None] * 5], scale)
+
+
+def _store_and_attend(query: Any, keys: Any, values: Any, mask: Any, scale: float, *update: Any) -> Any:
+    if not (_lies_in_vectors(keys) and _lies_in_vectors(values)):  # a copy would lose the new token
+        return _attend(store(query, keys, values, *update), keys, values, mask, scale)
+    new_key, new_value, position, cosines, sines = update
+    query, new_key, new_value, cosines, sines = map(_in_vectors, (query, new_key, new_value, cosines, sines))
+    return _launch([query, keys, values, mask, new_key, new_value, position, cosines, sines], scale)
+
+
+for _operator, _function in ((attend, _attend), (store_and_attend, _store_and_attend)):
+    _library.impl(_operator, hidden_from_dynamo(_function), "CUDA")
+    torch.library.register_fake(_operator, lambda query, *_: query.new_empty(query.shape), lib=_library)

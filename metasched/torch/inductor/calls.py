@@ -140,6 +140,13 @@ class Call:
         return None if found and self.dynamic and not takes_a_range(found) else found
 
 
+def outer_products_as_pointwise(graph: Any) -> None:
+    """With K = 1 nothing is summed, as in a rotation's angles, and Inductor can fuse what is left."""
+    for node in graph.nodes:
+        if node.target in (aten.mm.default, aten.bmm.default) and (a := value(node.args[0])) is not None:
+            node.target = aten.mul.Tensor if sizes(a.shape[-1:]) == (1,) else node.target
+
+
 def products(graph: Any) -> Iterator[Call]:
     """A call for each mm, addmm, bmm and baddbmm."""
     for node in graph.nodes:
@@ -205,7 +212,7 @@ def rewrite(graph: Any, calls: Sequence[Call], db: str | None, search: str | Non
 def insert(graph: Any, target: Any, *arguments: Any, **keywords: Any) -> Node:
     node = graph.call_function(target, arguments, keywords)
     values = map_arg(arguments, lambda each: each.meta["val"])
-    with detect_fake_mode([values[0]]):
+    with detect_fake_mode(values[:1]):
         node.meta["val"] = target(*values, **keywords)
     if target is fused:
         node.meta["eager_input_vals"] = values, {}  # the strides that Inductor must give the operands

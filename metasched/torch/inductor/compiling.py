@@ -21,8 +21,10 @@ from metasched.errors import InputError, summary
 from metasched.hardware import resolve_target
 from metasched.sources.opening import open_source
 from metasched.torch.fused_op import fused
-from metasched.torch.inductor.attention import FOR_DECODING, rewrite_attention
-from metasched.torch.inductor.calls import Successors, rewrite
+from metasched.torch.inductor.attention import rewrite_attention
+from metasched.torch.inductor.attention_ways import FOR_DECODING
+from metasched.torch.inductor.cache_updates import gather_positions
+from metasched.torch.inductor.calls import Successors, outer_products_as_pointwise, rewrite
 from metasched.torch.inductor.choosing import Settings, chosen_calls
 from metasched.torch.inductor.experts import replace_experts, replace_grouped_products
 from metasched.torch.inductor.packed import fuse_packed_layers
@@ -46,6 +48,7 @@ class ReplaceProducts(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: Any) -> None:
         for each in self.earlier:
             each(graph)
+        outer_products_as_pointwise(graph)
         # Inductor traces with fake tensors, and our races need real ones.
         with _disable_current_modes(), torch.no_grad():
             fuse_packed_layers(graph, self.settings, self.successors.in_graph(graph))
@@ -53,6 +56,7 @@ class ReplaceProducts(CustomGraphPass):  # type: ignore[misc]
             calls = chosen_calls(graph, self.settings, self.successors)
         search = json.dumps(dict(self.settings.search)) if self.settings.autotune else None
         rewrite(graph, calls, self.settings.db, search)
+        gather_positions(graph)
 
     def uuid(self) -> Any:
         others = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
