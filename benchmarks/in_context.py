@@ -1,14 +1,19 @@
 """Do stored speed-ups show in a PyTorch program? Each call here follows one of PyTorch's own kernels.
 
-python benchmarks/in_context.py cuda|cpu DB [stored] [ranges]
+python benchmarks/in_context.py cuda|cpu DB [stored] [ranges] [profile]
 
-stored  every tuned workload of one M: its stored speed-up beside the one measured here
-ranges  every tuned range through `metasched.matmul`, at values of M that were raced and that were not
+stored   every tuned workload of one M: its stored speed-up beside those measured here, on three sets of
+         tensors; on a GPU also that of a short burst, which ends before the card has lowered its clock
+ranges   every tuned range through `metasched.matmul`, at values of M that were raced and that were not;
+         at M = 1 also against the winner of a new search for one row
+profile  each kernel and PyTorch's once, for `ncu --profile-from-start off --clock-control none`
 """
 
+import operator
 import random
 import statistics
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -19,6 +24,7 @@ import metasched
 from metasched import Database
 
 ROUNDS = {"cuda": 15, "cpu": 11}
+SUSTAINED_SECONDS = 0.5  # by when a GPU has settled at its power limit
 ROTATED_BYTES = 240 << 20
 
 
@@ -53,12 +59,12 @@ def cpu_sampler(call, sets, other):
     return sample
 
 
-def race(calls, sets, device):
+def race(calls, sets, device, seconds=SUSTAINED_SECONDS):
     other = torch.zeros(4096 if device == "cuda" else 1 << 17, device=device)
     sampler = gpu_sampler if device == "cuda" else cpu_sampler
     samplers = [sampler(call, sets, other) for call in calls] + [sampler(tuple, [()] * 128, other)]
-    samples = [[] for _ in samplers]
-    for _ in range(ROUNDS[device]):
+    samples, end = [[] for _ in samplers], time.monotonic() + seconds
+    while len(samples[0]) < ROUNDS[device] or time.monotonic() < end:
         for place in random.sample(range(len(samplers)), len(samplers)):
             samples[place].append(samplers[place]())
     *times, spacer = map(statistics.median, samples)
@@ -99,17 +105,28 @@ def comparable(workload):
     return plain and workload.epilogue in ((), ("bias",), ("bias", "relu")) and not workload.invariant
 
 
+def kernel_call(workload, device, db):
+    kernel = metasched.load(workload, device, db, vendor=False)
+    return lambda a, b, *bias: kernel(a, b, **dict(zip(["bias"], bias, strict=False)))
+
+
+def dispatched_call(workload, db):
+    return lambda a, b, bias=None: metasched.matmul(*as_multiplied(workload, a, b), bias=bias, db=db)
+
+
 def stored(records, device, db):
-    print("workload | stored | measured | measured over stored")
+    print("workload | stored | measured | their median over stored | in a burst")
     for record in (each for each in records if each.speedup and not each.workload.min_m):
         workload = record.workload
-        kernel = metasched.load(workload, device, db, vendor=False)
-
-        def ours(a, b, *bias, kernel=kernel):
-            return kernel(a, b, **dict(zip(["bias"], bias, strict=False)))
-
-        theirs, own = race([library_call(workload), ours], operand_sets(workload, device), device)
-        print(f"{workload} | {record.speedup:.3f} | {theirs / own:.3f} | {theirs / own / record.speedup:.3f}")
+        calls = [library_call(workload), kernel_call(workload, device, db)]
+        sets = [operand_sets(workload, device) for _ in range(3)]
+        burst = "-"
+        if device == "cuda":
+            time.sleep(0.2)
+            burst = f"{operator.truediv(*race(calls, sets[0], device, 0)) / record.speedup:.3f}"
+        gains = [operator.truediv(*race(calls, each, device)) for each in sets]
+        measured, ratio = " ".join(f"{each:.3f}" for each in gains), statistics.median(gains) / record.speedup
+        print(f"{workload} | {record.speedup:.3f} | {measured} | {ratio:.3f} | {burst}")
 
 
 def ranges(records, device, db):
@@ -117,20 +134,38 @@ def ranges(records, device, db):
         rows, gains = range(workload.min_m, workload.m + 1), {}
         for m in sorted({rows[0], rows[1], rows[-1], *random.Random(0).sample(rows, min(len(rows), 6))}):
             one = replace(workload, m=m, min_m=None)
-
-            def ours(a, b, bias=None, one=one):
-                return metasched.matmul(*as_multiplied(one, a, b), bias=bias, db=db)
-
-            theirs, own = race([library_call(one), ours], operand_sets(one, device), device)
+            calls = [library_call(one), dispatched_call(one, db)]
+            theirs, own = race(calls, operand_sets(one, device), device)
             gains[m] = theirs / own
         print(
             f"{workload} | least {min(gains.values()):.3f} |",
             *(f"{m}: {each:.2f}" for m, each in gains.items()),
         )
+        if rows[0] == 1:
+            against_its_own_search(replace(workload, m=1, min_m=None), device, db)
+
+
+def against_its_own_search(workload, device, db):
+    with tempfile.TemporaryDirectory() as folder:
+        baseline = {"baseline": "pytorch"} if device == "cpu" else {}
+        metasched.tune(workload, target=device, db=(other := f"{folder}/own.db"), seed=1, **baseline)
+        calls = [dispatched_call(workload, each) for each in (db, other)]
+        of_range, own = race(calls, operand_sets(workload, device), device)
+    print(f"{workload} | {of_range * 1e6:.2f} us from the range, {own * 1e6:.2f} us tuned by itself")
+
+
+def profile(records, device, db):
+    for workload in (each.workload for each in records if not each.workload.min_m):
+        print(workload)
+        operands = operand_sets(workload, device)[0]
+        for call in (library_call(workload), kernel_call(workload, device, db)):
+            call(*operands)
+            with torch.cuda.profiler.profile():
+                call(*operands)
 
 
 if __name__ == "__main__":
-    parts = {"stored": stored, "ranges": ranges}
+    parts = {"stored": stored, "ranges": ranges, "profile": profile}
     if len(sys.argv) < 4 or not set(sys.argv[3:]) <= parts.keys():
         sys.exit(__doc__)
     device, db = sys.argv[1:3]
