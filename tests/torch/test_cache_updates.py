@@ -137,3 +137,18 @@ def test_what_cannot_wait_stays(change, moved, rotations, graphs):
     ours = copy.deepcopy(inputs)
     assert_close((compiled(attends(change))(*ours), ours), (attends(change)(*inputs), inputs), **nearly)
     assert rotations == moved
+
+
+def test_a_cache_that_sequences_share_is_updated_by_itself(rotations, graphs):
+    def step(query, new, keys, values, position):
+        keys.index_copy_(2, position, new)
+        values.index_copy_(2, position, new)
+        shared = (
+            each[:, :, None, :, :].expand(3, 2, 2, 5, 16).reshape(3, 4, 5, 16) for each in (keys, values)
+        )
+        return functional.scaled_dot_product_attention(query, *shared)
+
+    shapes = (3, 4, 1, 16), (1, 2, 1, 16), *[(1, 2, 5, 16)] * 2
+    inputs = [*(torch.randn(each, dtype=torch.float16) for each in shapes), torch.tensor([2])]
+    assert_close(compiled(step)(*copy.deepcopy(inputs)), step(*inputs), **nearly)
+    assert rotations == []

@@ -38,19 +38,16 @@ def traced_value(node: Any) -> Any:
 def update_before(attention: Node, given: Mapping[str, Any], repeats: int) -> Update | None:
     """As much of it as can wait until `attention`, whose arguments are `given`."""
     (keys, key_nodes), (values, value_nodes) = (_cache_of(given[each], repeats) for each in ("key", "value"))
-    stores = [
-        _store_into(each, nodes[-1] if nodes else attention)
-        for each, nodes in ((keys, key_nodes), (values, value_nodes))
-    ]
-    if stores[0] is None or stores[1] is None or stores[0].args[2] is not stores[1].args[2]:
-        return None
-    query, new_key, new_value, position = (
-        given["query"],
-        stores[0].args[3],
-        stores[1].args[3],
-        stores[0].args[2],
+    stores = (
+        _store_into(keys, [attention, *key_nodes][-1]),
+        _store_into(values, [attention, *value_nodes][-1]),
     )
-    nodes = frozenset([*key_nodes, *value_nodes, *stores])
+    if None in stores:
+        return None
+    (*_, position, new_key), (*_, same_position, new_value) = (each.args for each in stores)
+    if same_position is not position:
+        return None
+    query, nodes = given["query"], frozenset([*key_nodes, *value_nodes, *stores])
     found = [Update(query, keys, values, new_key, new_value, position, None, None, nodes)]
     if (first := _rotation(query)) and (second := _rotation(new_key)) and first[1:3] == second[1:3]:
         nodes = nodes.union(first[3], second[3])
@@ -71,7 +68,11 @@ def _cache_of(node: Node, repeats: int) -> tuple[Any, list[Node]]:
     widened = expanded.args[0] if expanded.target == "expand" else None
     cache, index = _arguments(widened, operator.getitem, 2)
     whole = slice(None)
-    return cache if index == (whole, whole, None, whole, whole) else None, [node, expanded, widened]
+    if index != (whole, whole, None, whole, whole) or traced_value(cache) is None:
+        return None, []
+    # Sequences that share one cache would have it expanded along a second axis.
+    only_repeats = traced_value(cache).numel() * repeats == traced_value(node).numel()
+    return cache if only_repeats else None, [node, expanded, widened]
 
 
 def _store_into(cache: Any, reader: Any) -> Any:
