@@ -115,7 +115,7 @@ def dispatched_call(workload, db):
 
 
 def stored(records, device, db):
-    print("workload | stored | measured | their median over stored | in a burst")
+    print("workload | stored | measured | over stored: their median | a burst | PyTorch's time, ours")
     for record in (each for each in records if each.speedup and not each.workload.min_m):
         workload = record.workload
         calls = [library_call(workload), kernel_call(workload, device, db)]
@@ -124,9 +124,13 @@ def stored(records, device, db):
         if device == "cuda":
             time.sleep(0.2)
             burst = f"{operator.truediv(*race(calls, sets[0], device, 0)) / record.speedup:.3f}"
-        gains = [operator.truediv(*race(calls, each, device)) for each in sets]
+        times = [race(calls, each, device) for each in sets]
+        gains = [theirs / own for theirs, own in times]
+        drifts = "{:.3f} {:.3f}".format(
+            *map(operator.truediv, times[1], (record.baseline.seconds, record.seconds))
+        )
         measured, ratio = " ".join(f"{each:.3f}" for each in gains), statistics.median(gains) / record.speedup
-        print(f"{workload} | {record.speedup:.3f} | {measured} | {ratio:.3f} | {burst}")
+        print(f"{workload} | {record.speedup:.3f} | {measured} | {ratio:.3f} | {burst} | {drifts}")
 
 
 def ranges(records, device, db):

@@ -269,7 +269,7 @@ def generate_eagerly():
     yield  # the races of `optimize` count Python's time, so they wait until the processor is quiet
     model = llama()
     prompt, ours = token_ids(model, 1, CACHED), copy.deepcopy(model)
-    # These are two of the ranges that `every-length` has tuned, if it ran.
+    # These are two of the ranges that `every-length` has tuned, if it ran on the same --db.
     example = partial(ours.generate, prompt, **GREEDY | {"max_new_tokens": 4, "min_new_tokens": 4})
     optimized(ours, example, tokens=[range(1, 17), range(65, 257)], trials=8)
     yield generation_rates(*(partial(each.generate, prompt, **GREEDY) for each in (model, ours)))
