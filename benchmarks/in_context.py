@@ -126,9 +126,7 @@ def stored(records, device, db):
             burst = f"{operator.truediv(*race(calls, sets[0], device, 0)) / record.speedup:.3f}"
         times = [race(calls, each, device) for each in sets]
         gains = [theirs / own for theirs, own in times]
-        drifts = "{:.3f} {:.3f}".format(
-            *map(operator.truediv, times[1], (record.baseline.seconds, record.seconds))
-        )
+        drifts = f"{times[1][0] / record.baseline.seconds:.3f} {times[1][1] / record.seconds:.3f}"
         measured, ratio = " ".join(f"{each:.3f}" for each in gains), statistics.median(gains) / record.speedup
         print(f"{workload} | {record.speedup:.3f} | {measured} | {ratio:.3f} | {burst} | {drifts}")
 

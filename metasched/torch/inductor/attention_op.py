@@ -81,7 +81,7 @@ def _part_bytes(width: int) -> int:
 
 def program(tensors: list[Any], scale: float, target: Target) -> tuple[dict[str, object], list[Launch], int]:
     """The macros, the launches and the workspace's bytes for tensors with these sizes and strides."""
-    given = dict.fromkeys(_INPUTS) | dict(zip(_INPUTS, tensors, strict=False))
+    given = dict(zip(_INPUTS, tensors, strict=True))
     query, keys, _, mask = tensors[:4]
     (batch, groups, length, width), heads = keys.shape, query.shape[1] // keys.shape[1]
     shared, splits = _tiling(batch * groups, heads, length, width, target.cores)

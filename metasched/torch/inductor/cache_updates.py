@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from metasched.torch.inductor.attention_op import can_rotate, store_and_attend
-from metasched.torch.inductor.calls import aten, insert
+from metasched.torch.inductor.calls import aten, insert, value
 
 
 class Update(NamedTuple):
@@ -26,6 +26,12 @@ class Update(NamedTuple):
     cosines: Node | None
     sines: Node | None
     nodes: frozenset[Node]  # all that it stands for
+
+
+class _Rotation(NamedTuple):
+    x: Node
+    tables: tuple[Node, Node]  # the cosines and the sines
+    nodes: list[Node]
 
 
 def traced_value(node: Any) -> Any:
@@ -49,9 +55,9 @@ def update_before(attention: Node, given: Mapping[str, Any], repeats: int) -> Up
         return None
     query, nodes = given["query"], frozenset([*key_nodes, *value_nodes, *stores])
     found = [Update(query, keys, values, new_key, new_value, position, None, None, nodes)]
-    if (first := _rotation(query)) and (second := _rotation(new_key)) and first[1:3] == second[1:3]:
-        nodes = nodes.union(first[3], second[3])
-        found.insert(0, Update(first[0], keys, values, second[0], new_value, position, *first[1:3], nodes))
+    if (first := _rotation(query)) and (second := _rotation(new_key)) and first.tables == second.tables:
+        nodes = nodes.union(first.nodes, second.nodes)
+        found.insert(0, Update(first.x, keys, values, second.x, new_value, position, *first.tables, nodes))
     return next((each for each in found if _can_wait(each, attention, given.get("attn_mask"))), None)
 
 
@@ -94,8 +100,8 @@ def _store_into(cache: Any, reader: Any) -> Any:
     return last if fits and is_an_index else None
 
 
-def _rotation(node: Node) -> tuple[Node, Node, Node, list[Node]] | None:
-    """`x`, `cos`, `sin` and the nodes of `x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin`."""
+def _rotation(node: Node) -> _Rotation | None:
+    """If it is `x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin`."""
     straight, turned = _arguments(node, operator.add, 2)
     (x, cosines), (halves, sines) = (_arguments(each, operator.mul, 2) for each in (straight, turned))
     if (
@@ -118,13 +124,14 @@ def _rotation(node: Node) -> tuple[Node, Node, Node, list[Node]] | None:
         return None
     if not can_rotate(width) or any(traced_value(each).dtype != result.dtype for each in (x, cosines, sines)):
         return None
-    return x, cosines, sines, [node, straight, turned, halves, *parts, second]
+    return _Rotation(x, (cosines, sines), [node, straight, turned, halves, *parts, second])
 
 
-def _memory(node: Node) -> int | None:
+def _memory(node: Node) -> Any:
+    """The same object for a tensor and its views."""
     found = node.meta.get("example_value")
     is_strided = isinstance(found, torch.Tensor) and found.layout == torch.strided
-    return found.untyped_storage()._cdata if is_strided else None
+    return found.untyped_storage() if is_strided else None
 
 
 def _can_wait(update: Update, attention: Node, mask: Node | None) -> bool:
@@ -150,11 +157,10 @@ def gather_positions(graph: Any) -> None:
     if len(calls) < 2:
         return
     first, positions = calls[0], {}
+    device = value(first.kwargs["position"]).device
     for call in calls:
         position = call.kwargs["position"]
-        if position.meta["val"].device == first.kwargs["position"].meta["val"].device and _hoist(
-            position, first
-        ):
+        if value(position).device == device and _hoist(position, first):
             positions[call] = position
     with graph.inserting_before(first):
         together = insert(graph, aten.cat.default, list(positions.values()))
@@ -163,11 +169,10 @@ def gather_positions(graph: Any) -> None:
 
 
 def _hoist(node: Node, before: Node) -> bool:
-    """Moves it up if it only counts tokens: such a node has one integer, and draws no random number."""
+    """Moves it up, and its inputs, if they only compute with integers. Says whether it now lies before."""
     if node < before:
         return True
-    found, tags = node.meta.get("val"), getattr(node.target, "tags", None)
-    if not isinstance(found, torch.Tensor) or found.dtype is not torch.int64 or tags is None:
+    if (found := value(node)) is None or found.dtype is not torch.int64 or not hasattr(node.target, "tags"):
         return False
     if node.is_impure() or not all(_hoist(each, before) for each in node.all_input_nodes):
         return False

@@ -143,8 +143,9 @@ class Call:
 def outer_products_as_pointwise(graph: Any) -> None:
     """With K = 1 nothing is summed, as in a rotation's angles, and Inductor can fuse what is left."""
     for node in graph.nodes:
-        if node.target in (aten.mm.default, aten.bmm.default) and (a := value(node.args[0])) is not None:
-            node.target = aten.mul.Tensor if sizes(a.shape[-1:]) == (1,) else node.target
+        a = value(node.args[0]) if node.target in (aten.mm.default, aten.bmm.default) else None
+        if a is not None and sizes(a.shape[-1:]) == (1,):
+            node.target = aten.mul.Tensor
 
 
 def products(graph: Any) -> Iterator[Call]:
