@@ -29,8 +29,7 @@ def race(records, repeats=1):
         for key, source in enumerate(sources):
             if error := runner.enter(workload, key, source).error:
                 raise SystemExit(error)
-        # The first stands for the heat, which leaves the chip warm.
-        _, *races = (runner.race(workload, keys, seconds, final=False)[0] for _ in range(1 + repeats))
+        races = [runner.race(workload, keys, seconds, final=True)[0] for _ in range(repeats)]
     *ours, vendor = (statistics.median(entries[key].seconds for entries in races) for key in keys)
     return ours, vendor
 

@@ -15,8 +15,9 @@ from metasched.records import Timing
 from metasched.runtime.cuda_driver import CudaModule, DeviceMemory, call
 from metasched.target import Target
 
-# Launches in a graph: enough for its start not to count, unless they would take long.
-_FEWEST_LAUNCHES, _MOST_LAUNCHES = 8, 512
+# Launches in a graph. Two can overlap, and are worth their time unless that is long. Past about 200 kernels
+# in a graph, some launches take 0.3 us more, and a fast contender must not pay that alone.
+_FEWEST_LAUNCHES, _MOST_LAUNCHES = 2, 32
 _LONGEST_IN_SAMPLES = 16
 
 # Like `x.add_(1)` on 4,096 floats in PyTorch. It knows nothing of dependent launch, so nothing overlaps it.
@@ -114,8 +115,16 @@ class GpuTimer:
         sets = f"{len(launches)} set{'s' * (len(launches) > 1)} of operands"
         self.method = f"launches {timing.phrase} in a CUDA graph, over {sets}"
 
+    def _warm_up(self) -> None:
+        """A short kernel's time depends by up to a tenth on a state of the GPU that outlasts graphs.
+
+        Only a kernel of many blocks changes it, as the flush does. So each sample draws that state anew.
+        """
+        self._clock.flush()
+        self._graph.replay()
+
     def sample(self) -> float:
-        total = self._clock.elapsed(self._graph.replay, self._graph.replay) / self._count
+        total = self._clock.elapsed(self._warm_up, self._graph.replay) / self._count
         if not self._in_context:
             return total
         return max(total - self._clock.spacer_seconds(), total / 8)  # a time must stay positive

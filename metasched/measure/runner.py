@@ -1,10 +1,6 @@
 """What the runner process does: checks a kernel, then times it, alone or in a race."""
 
-import random
-import statistics
 import threading
-import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +11,7 @@ from metasched.blame import blames_machine
 from metasched.errors import BuildError, DeviceError, MachineError, MetaschedError, summary
 from metasched.measure.cpu_sharing import BUSY_MACHINE, CpuWatch
 from metasched.measure.harness import Harness, Timer, open_harness
+from metasched.measure.rounds import Sampler, take_turns
 from metasched.records import Measurement, RaceEntry, Role, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import Executable, load_executable
@@ -23,12 +20,12 @@ from metasched.workers.imports import let_torch_in
 from metasched.workload import Workload
 
 _SCREEN_SAMPLES = 3
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 41
+# Idle time for each second of a race, which keeps a GPU under its power limit. At the limit all contenders
+# share one lowered clock, so a kernel that draws more power shows a gain that the others pay for.
+_REST = {"cpu": 0.0, "cuda": 0.8}
 # A library call that rounds more than we allow is still a baseline, as long as it computes the product.
 _VENDOR_ERROR = 0.02
 _CHECKER_FAILED = "the checker failed with "
-
-Sampler = Callable[[], float | None]
 
 
 @dataclass(frozen=True)
@@ -104,16 +101,20 @@ class Runner:
                 if not (each.vendor and each.vendor.role is Role.PADDED):
                     samplers[key] |= {m: sampler(each, self._timing, m) for m in points}
             watch = CpuWatch(self._target) if self._target.kind == "cpu" else None
-            times, rounds = _take_turns(samplers, seconds)
+            # A heat of kernels takes no rest, so that the finalists are also good at a lowered clock.
+            rests = final or all(each.vendor for each in contenders.values())
+            rest = _REST[self._target.kind] * rests
+            times, rounds = take_turns(samplers, seconds, rest)
             taken = watch and watch.taken_cores()
             extras: dict[Hashable, dict[Hashable, float]] = {key: {} for key in keys}
             if final:
-                extras, _ = _take_turns(
+                extras, _ = take_turns(
                     {
                         key: {"cold": each.timer.cold_sample, "alone": sampler(each, Timing.BACK_TO_BACK)}
                         for key, each in contenders.items()
                     },
                     seconds / 8,
+                    rest,
                 )
         entries = [
             RaceEntry(
@@ -128,7 +129,8 @@ class Runner:
             )
             for key, each in contenders.items()
         ]
-        method = f"race: median of {rounds} shuffled rounds; {contenders[keys[0]].timer.method}"
+        method = f"race: median of {rounds} shuffled rounds{' with pauses' * bool(rest)}, less drift; "
+        method += contenders[keys[0]].timer.method
         return entries, method + (f"; {BUSY_MACHINE} {taken:.1f} CPUs" if taken else "")
 
     def _admit(
@@ -187,25 +189,6 @@ def _start_gpu(index: int) -> threading.Thread:
 
     (thread := threading.Thread(target=start)).start()
     return thread
-
-
-def _take_turns(
-    samplers: Mapping[Hashable, Mapping[Hashable, Sampler]], seconds: float
-) -> tuple[dict[Hashable, dict[Hashable, float]], int]:
-    """Medians, and the rounds. Clocks drift with heat and load, so each round has a new order."""
-    order, shuffler = list(samplers), random.Random(0)
-    samples: dict[Hashable, dict[Hashable, list[float]]] = {key: defaultdict(list) for key in samplers}
-    end, rounds = time.monotonic() + seconds, 0
-    while rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and time.monotonic() < end):
-        shuffler.shuffle(order)
-        for key in order:
-            for name, sample in samplers[key].items():
-                if (found := sample()) is not None:
-                    samples[key][name].append(found)
-        rounds += 1
-    return {
-        key: {name: statistics.median(found) for name, found in own.items()} for key, own in samples.items()
-    }, rounds
 
 
 @contextmanager

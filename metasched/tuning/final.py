@@ -18,14 +18,13 @@ from metasched.target import Target
 from metasched.tuning.task import TuningTask
 from metasched.version import tool_versions
 
-# Screening is noisy, and ranks kernels on a cool chip. So all that come close run a heat, and its winners
-# the final.
+# Screening is noisy, and sees only a cool chip. So all that come close run a heat, and its winners the final.
 _IN_HEAT = {"cpu": 10, "cuda": 32}
 _CLOSE = {"cpu": 1.5, "cuda": 1.08}
 # A GPU kernel is called about so often to be checked and to run a heat, which may take so many races' time.
 _CALLS_FOR_A_HEAT, _RACES_FOR_A_HEAT = 150, 4
 # A race's time beyond its rounds: seconds to set up, and calls of a kernel to check and rank the contenders.
-_OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.2, 2000)}
+_OVERHEAD = {"cpu": (1.5, 150), "cuda": (0.35, 1400)}
 
 log = logging.getLogger("metasched")
 

@@ -37,6 +37,11 @@ def test_a_race_can_be_shortened(tuner, monkeypatch):
     assert "median of 5 shuffled rounds" in result.race.method
 
 
+def test_only_a_gpu_rests_in_its_final(tuner):
+    result = tuner.tune(Matmul(16, 32, 48), "replay-trace", 1)
+    assert ("with pauses" in result.race.method) == (result.best.target.kind == "cuda")
+
+
 def test_an_older_method_is_raced_again(tuner):
     workload = Matmul(24, 32, 48)
     old = tuner.tune(workload, "replay-trace", 1, timing="back-to-back")
