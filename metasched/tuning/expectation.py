@@ -7,18 +7,17 @@ from typing import NamedTuple
 from metasched.records import Record
 from metasched.target import Target
 from metasched.tuning.final import expected_race_seconds
-from metasched.tuning.roofline import LAUNCH_SECONDS, Roofline, multiplied_type
+from metasched.tuning.roofline import LAUNCH_SECONDS, Roofline
 from metasched.workload import Workload
 
 
 class _Reach(NamedTuple):
     of_bandwidth: float
-    of_tensor_peak: float  # a GPU cannot hold its top clock while its tensor cores work
-    of_other_peak: float
+    of_peak_rate: float  # a GPU cannot hold its top clock while its tensor cores work
 
 
 # What tuned kernels reach, rounded from the suites in docs/benchmarks.md.
-_REACH = {"cuda": _Reach(0.92, 0.64, 0.75), "cpu": _Reach(0.9, 0.7, 0.7)}
+_REACH = {"cuda": _Reach(0.92, 0.75), "cpu": _Reach(0.9, 0.7)}
 _RAGGED = 1.1  # rows that do not start on 16 bytes take narrower loads and stores
 # Records say most about workloads within this distance, which is about as many doublings of a size.
 _NEAR, _NEIGHBOURS = 3, 3
@@ -29,10 +28,8 @@ START_SECONDS = 5.0  # for TVM and the workers to load
 
 def modelled_seconds(workload: Workload, roofline: Roofline) -> float:
     """The time of a well-tuned kernel."""
-    reach, product = _REACH[roofline.target.kind], multiplied_type(workload)
-    assert product is not None
-    of_peak = reach.of_tensor_peak if product.tensor_core_sm and product.size < 8 else reach.of_other_peak
-    computing = roofline.compute_seconds(workload) / of_peak
+    reach = _REACH[roofline.target.kind]
+    computing = roofline.compute_seconds(workload) / reach.of_peak_rate
     moving = roofline.memory_seconds(workload) / reach.of_bandwidth
     # The two overlap, but not perfectly: where they are equal, the kernel takes a quarter longer than either.
     together: float = (computing**3 + moving**3) ** (1 / 3)

@@ -14,7 +14,6 @@ from metasched.errors import InputError
 from metasched.hardware import device_memory_bytes, usable_cpus
 from metasched.measure.cpu_sharing import BUSY_MACHINE, CpuWatch
 from metasched.measure.preflight import check_toolchain, check_workload
-from metasched.measure.race import hold_heat
 from metasched.measure.runner_client import RunnerClient
 from metasched.records import Baseline, Record
 from metasched.target import Target
@@ -23,9 +22,6 @@ from metasched.tuning.options import DEFAULT_TRIALS
 from metasched.tuning.roofline import Roofline
 from metasched.tuning.scheduler import rough_work
 from metasched.workload import Workload
-
-# A GPU kernel that computes for this long reaches the card's power limit when it is run over and over.
-_HEATS_THE_CHIP = {"cuda": 20e-6, "cpu": math.inf}
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ def plan(
                 yield replace(found, problem=str(error))
                 continue
             deadline = min(deadline, monotonic() + seconds)
-            library = _library(workload, runner, roofline)
+            library = _library(workload, runner)
             found = (
                 replace(found, problem=library)
                 if isinstance(library, str)
@@ -124,7 +120,7 @@ def _warn_if_shared(target: Target) -> None:
         logging.getLogger("metasched").warning("%s %.1f CPUs, so times may be wrong", BUSY_MACHINE, taken)
 
 
-def _library(workload: Workload, runner: RunnerClient, roofline: Roofline | None) -> Baseline | str:
+def _library(workload: Workload, runner: RunnerClient) -> Baseline | str:
     """The fastest of the library's default calls, or why there is none."""
     calls = baselines_of(workload).default_calls(workload, runner.target)
     screened = [(call, runner.screen(workload, call)) for call in calls]
@@ -133,11 +129,6 @@ def _library(workload: Workload, runner: RunnerClient, roofline: Roofline | None
             (outcome.error for _, outcome in screened if outcome.error), "the library has no such product"
         )
     seconds, call = min(timed, key=lambda pair: pair[0])
-    if (roofline.compute_seconds(workload) if roofline else seconds) > _HEATS_THE_CHIP[runner.target.kind]:
-        # Screening sees a cool chip, which is up to a fifth faster than in a race or in a model.
-        seconds = next(
-            (each.seconds for each in hold_heat(workload, {call.name: call}, runner).entries), seconds
-        )
     return Baseline(call.name, seconds)
 
 

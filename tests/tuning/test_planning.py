@@ -10,7 +10,6 @@ from processes import run
 from stored import H200, add
 
 from metasched import Database, Matmul
-from metasched.measure.runner_client import RunnerClient
 from metasched.records import Baseline
 from metasched.tuning import planning
 from metasched.tuning.expectation import expected_seconds, modelled_seconds
@@ -53,15 +52,13 @@ def test_what_cannot_be_measured_is_named_and_the_rest_goes_on(cpu, monkeypatch)
     assert totals(found) == (found[1].library.seconds,) * 3
 
 
-def test_a_kernel_that_heats_the_chip_is_timed_under_load(target, monkeypatch):
-    monkeypatch.setitem(planning._HEATS_THE_CHIP, target.kind, 0)
-    runner, races, race = RunnerClient(target), [], RunnerClient.race
-    monkeypatch.setattr(runner, "race", lambda *a, **k: races.append(race(runner, *a, **k)) or races[0])
-    try:
-        library = planning._library(Matmul(16, 16, 16), runner, None)
-    finally:
-        runner.close()
-    assert library.seconds == races[0][0][0].seconds
+@pytest.mark.parametrize(
+    ("m", "n", "k", "microseconds"),
+    [(4096, 4096, 4096, 175), (2048, 14336, 4096, 301), (8192, 8192, 8192, 1359)],
+)
+def test_the_model_is_near_the_races_of_an_h200(m, n, k, microseconds):
+    modelled = modelled_seconds(replace(LARGE, m=m, n=n, k=k), ROOFLINE)
+    assert modelled * 1e6 == pytest.approx(microseconds, rel=0.05)
 
 
 @pytest.mark.parametrize(
