@@ -1,36 +1,38 @@
 """Do stored speed-ups show in a PyTorch program? Each call here follows one of PyTorch's own kernels.
 
-python benchmarks/in_context.py cuda|cpu DB [stored] [ranges] [profile]
+python benchmarks/in_context.py cuda|cpu DB [stored] [alone] [ranges] [profile]
 
 stored   every tuned workload of one M: its stored speed-up beside those measured here, on three sets of
-         tensors; on a GPU also that of a short burst, which ends before the card has lowered its clock
+         tensors; on a GPU also that of a plain burst, which has no pauses and no larger kernels between
+alone    the same on a GPU that runs nothing but one side, for long enough to settle at its power limit
 ranges   every tuned range through `metasched.matmul`, at values of M that were raced and that were not;
          at M = 1 also against the winner of a new search for one row
 profile  each kernel and PyTorch's once, for `ncu --profile-from-start off --clock-control none`
 """
 
-import operator
+import math
 import random
 import statistics
 import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 
+import model_timing
 import torch
 import torch.nn.functional as F
 
 import metasched
 from metasched import Database
 
-ROUNDS = {"cuda": 15, "cpu": 11}
-SUSTAINED_SECONDS = 0.5  # by when a GPU has settled at its power limit
+ROUNDS = {"cuda": 21, "cpu": 11}
 ROTATED_BYTES = 240 << 20
 
 
-def gpu_sampler(call, sets, other):
+def gpu_sampler(call, sets, other, launches):
     call(*sets[0])
-    graph, count = torch.cuda.CUDAGraph(), len(sets) * -(-16 // len(sets))
+    graph, count = torch.cuda.CUDAGraph(), len(sets) * -(-launches // len(sets))
     with torch.cuda.graph(graph):
         for index in range(count):
             other.add_(1)
@@ -42,6 +44,15 @@ def gpu_sampler(call, sets, other):
         return start.elapsed_time(end) / 1e3 / count
 
     return sample
+
+
+def in_a_program(sample, large):
+    """After a kernel of many blocks, and with a pause that keeps the card under its power limit."""
+    start = time.monotonic()
+    large.sum(1)
+    seconds = sample()
+    time.sleep(time.monotonic() - start)
+    return seconds
 
 
 def cpu_sampler(call, sets, other):
@@ -59,16 +70,24 @@ def cpu_sampler(call, sets, other):
     return sample
 
 
-def race(calls, sets, device, seconds=SUSTAINED_SECONDS):
+def samplers(calls, sets, device, launches=32):
+    """The last is that of PyTorch's kernel by itself."""
     other = torch.zeros(4096 if device == "cuda" else 1 << 17, device=device)
-    sampler = gpu_sampler if device == "cuda" else cpu_sampler
-    samplers = [sampler(call, sets, other) for call in calls] + [sampler(tuple, [()] * 128, other)]
-    samples, end = [[] for _ in samplers], time.monotonic() + seconds
-    while len(samples[0]) < ROUNDS[device] or time.monotonic() < end:
-        for place in random.sample(range(len(samplers)), len(samplers)):
-            samples[place].append(samplers[place]())
-    *times, spacer = map(statistics.median, samples)
+    sampler = partial(gpu_sampler, launches=launches) if device == "cuda" else cpu_sampler
+    return [sampler(call, sets, other) for call in calls] + [sampler(tuple, [()] * 128, other)]
+
+
+def medians(timers, rounds):
+    *times, spacer = model_timing.race(dict(enumerate(timers)), rounds).values()
     return [each - spacer for each in times]
+
+
+def race(calls, sets, device, launches=32):
+    timers = samplers(calls, sets, device, launches)
+    if device == "cuda":
+        large = torch.zeros(1 << 16, 1024, device=device)
+        timers = [partial(in_a_program, each, large) for each in timers]
+    return medians(timers, ROUNDS[device])
 
 
 def operand_sets(workload, device):
@@ -114,21 +133,36 @@ def dispatched_call(workload, db):
     return lambda a, b, bias=None: metasched.matmul(*as_multiplied(workload, a, b), bias=bias, db=db)
 
 
+def raced(records, device, db):
+    """The records of one M that have a baseline, each with PyTorch's call and ours."""
+    for record in (each for each in records if each.speedup and not each.workload.min_m):
+        yield record, [library_call(record.workload), kernel_call(record.workload, device, db)]
+
+
 def stored(records, device, db):
     print("workload | stored | measured | over stored: their median | a burst | PyTorch's time, ours")
-    for record in (each for each in records if each.speedup and not each.workload.min_m):
-        workload = record.workload
-        calls = [library_call(workload), kernel_call(workload, device, db)]
+    for record, calls in raced(records, device, db):
+        workload, launches = record.workload, min(32, math.ceil(0.002 / record.seconds))
         sets = [operand_sets(workload, device) for _ in range(3)]
-        burst = "-"
+        times, burst = [race(calls, each, device, launches) for each in sets], "-"
         if device == "cuda":
-            time.sleep(0.2)
-            burst = f"{operator.truediv(*race(calls, sets[0], device, 0)) / record.speedup:.3f}"
-        times = [race(calls, each, device) for each in sets]
+            theirs, own = medians(samplers(calls, sets[0], device, launches=8), rounds=11)
+            burst = f"{theirs / own / record.speedup:.3f}"
         gains = [theirs / own for theirs, own in times]
         drifts = f"{times[1][0] / record.baseline.seconds:.3f} {times[1][1] / record.seconds:.3f}"
         measured, ratio = " ".join(f"{each:.3f}" for each in gains), statistics.median(gains) / record.speedup
         print(f"{workload} | {record.speedup:.3f} | {measured} | {ratio:.3f} | {burst} | {drifts}")
+
+
+def alone(records, device, db):
+    print("workload | stored | each alone | over stored: PyTorch's time, ours")
+    for record, calls in raced(records, device, db):
+        *timers, spacer = samplers(calls, operand_sets(record.workload, device), device, launches=16)
+        settled = model_timing.alone(dict(enumerate(timers)), seconds=0.6).values()
+        between = statistics.median(spacer() for _ in range(5))
+        theirs, own = (each - between for each in settled)
+        drifts = f"{theirs / record.baseline.seconds:.3f} {own / record.seconds:.3f}"
+        print(f"{record.workload} | {record.speedup:.3f} | {theirs / own:.3f} | {drifts}")
 
 
 def ranges(records, device, db):
@@ -167,7 +201,7 @@ def profile(records, device, db):
 
 
 if __name__ == "__main__":
-    parts = {"stored": stored, "ranges": ranges, "profile": profile}
+    parts = {"stored": stored, "alone": alone, "ranges": ranges, "profile": profile}
     if len(sys.argv) < 4 or not set(sys.argv[3:]) <= parts.keys():
         sys.exit(__doc__)
     device, db = sys.argv[1:3]

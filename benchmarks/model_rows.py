@@ -12,7 +12,7 @@ from functools import partial
 import side_by_side
 import torch
 import transformers
-from model_timing import captured, error_of, race, slowest_kernels, wall_timer
+from model_timing import alone, captured, error_of, race, slowest_kernels, wall_timer
 
 from metasched.hardware import usable_cpus
 from metasched.torch import optimize, report
@@ -137,7 +137,8 @@ def against_inductor(
     errors |= (theirs := OPTIONS.partner.recv() if is_ready else {})
     yield
     with side_by_side.lock("gpu"):
-        seconds = race(timers | {name: partial(asked, name) for name in theirs}, 15)
+        sides = timers | {name: partial(asked, name) for name in theirs}
+        seconds, settled = race(sides, 15), alone(sides, OPTIONS.alone) if OPTIONS.alone else {}
         if OPTIONS.kernels:
             slowest = partial(slowest_kernels, count=OPTIONS.kernels)
             for name in seconds:
@@ -147,9 +148,11 @@ def against_inductor(
     )
     # Against eager PyTorch. Inductor rounds in other places too, which shows how much is to be expected.
     assert errors["metasched"] < max(0.02, 2 * errors["default"]), times
-    late = "; the second rival was not ready" * bool(OPTIONS.partner and not theirs)
+    notes = "; the second rival was not ready" * bool(OPTIONS.partner and not theirs)
+    if settled:
+        notes += "; each alone: " + ", ".join(f"{name} {each * 1e6:.0f} us" for name, each in settled.items())
     mine = seconds.pop("metasched")
-    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{late}"
+    return mine, f"{min(seconds.values()) / mine:.3f}x; {times}{notes}"
 
 
 def decode_step(model, sequences):

@@ -6,6 +6,8 @@ import time
 
 import torch
 
+WARM_UP_SECONDS = 1.1  # an H200's clock dips for a moment, 0.8 s after it reaches its power limit
+
 
 def race(timers, rounds):
     """Median seconds by name. The contenders take turns, because clocks drift with heat."""
@@ -14,6 +16,22 @@ def race(timers, rounds):
         for name in random.sample(list(timers), len(timers)):
             samples[name].append(timers[name]())
     return {name: statistics.median(found[1:]) for name, found in samples.items()}
+
+
+def alone(timers, seconds):
+    """Mean seconds by name when each has the GPU to itself for a while, and so settles at its own clock."""
+
+    def run(name, seconds):
+        start, samples = time.monotonic(), []
+        while (passed := time.monotonic() - start) < seconds:
+            samples += [timers[name]()] * (passed > 0.4 * seconds)
+        return samples
+
+    names, samples = list(timers), {name: [] for name in timers}
+    run(names[-1], WARM_UP_SECONDS)
+    for name in names + names[::-1]:
+        samples[name] += run(name, seconds)
+    return {name: statistics.mean(found) for name, found in samples.items()}
 
 
 def wall_timer(run):

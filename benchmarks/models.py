@@ -51,6 +51,7 @@ if __name__ == "__main__":
     add("--layers", type=int, default=8, help="of Llama")
     add("--only-default", nargs="+", default=[], metavar="ROW", help="leaves out these rows' max-autotune")
     add("--kernels", type=int, default=0, metavar="COUNT", help="lists the slowest kernels of each side")
+    add("--alone", type=float, metavar="SECONDS", help="also runs each side by itself for so long, twice")
     add("--miniature", action="store_true", help="tries the GPU rows on the CPU, in tiny sizes")
     given, lines = parser.parse_args(namespace=argparse.Namespace(start=time.monotonic())), []
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from in_context import ROTATED_BYTES, race
+from in_context import ROTATED_BYTES, medians, samplers
 
 import metasched
 from metasched import Matmul, PackedWeight
@@ -184,7 +184,8 @@ def peers_seconds(workload, kernels):
     """The kernels' times, and each peer's best."""
     row = row_of(workload, copies := max(2, -(-ROTATED_BYTES // workload.operands["b"].span_bytes)))
     ours, peers = [checked(row, row.ours(each), 0.01) for each in kernels], list(working_peers(row))
-    times = race(ours + [call for _, call in peers], [(index,) for index in range(copies)], "cuda")
+    calls, sets = ours + [call for _, call in peers], [(index,) for index in range(copies)]
+    times = medians(samplers(calls, sets, "cuda", launches=16), rounds=15)
     best = {}
     for (name, _), seconds in zip(peers, times[len(ours) :], strict=True):
         best[name] = min(seconds, best.get(name, seconds))
