@@ -3,6 +3,7 @@
 import ctypes
 import math
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -154,6 +155,24 @@ def test_the_kernel_stores_a_token_on_a_gpu(case, batch, rotates, aligned):
     for found, wanted in zip((out, *inputs[1:3]), expected, strict=True):
         # Now and then a rotated element rounds the other way in float32, which moves a score.
         assert_close(found.cpu(), wanted, rtol=2 * torch.finfo(step.dtype).eps, atol=5e-3)
+
+
+OUTSIDE = """import sys, torch
+from metasched.torch.inductor import attention, attention_op
+step = attention.Step(1, 1, 2, 129, 128, 0.3, torch.bfloat16, torch.bool, torch.device("cuda", 0))
+key, value, position, *rotation = step.random_update(True)
+position.fill_(int(sys.argv[1]))
+attention_op.store_and_attend(*step.random_inputs(), step.scale, key, value, position, *rotation).cpu()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("position", [-1, 129])
+def test_a_position_outside_the_cache_is_an_error(position):
+    """In a process of its own, because a failed assertion ends the CUDA context."""
+    done = subprocess.run([sys.executable, "-c", OUTSIDE, str(position)], capture_output=True, text=True)
+    assert done.returncode
+    assert "the new token's position lies outside the cache" in done.stderr + done.stdout
 
 
 @pytest.mark.gpu
