@@ -12,6 +12,8 @@ from metasched.workload import Workload
 
 Decisions = Mapping[str, int]
 
+WITH_PAUSES = "with pauses"  # in the `method` of a race that kept its GPU under the power limit
+
 
 def kernel_key(space: str, decisions: Decisions) -> str:
     """Identifies a kernel among those of one workload and target."""
@@ -45,6 +47,11 @@ class Timing(StrEnum):
     def of(cls, method: str | None) -> "Timing":
         """Release 0.1 and MetaSchedule time back to back, in other words."""
         return next((each for each in cls if each.phrase in (method or "")), cls.BACK_TO_BACK)
+
+
+def at_power_limit(target: Target, race_method: str | None) -> bool:
+    """A GPU that races without pauses lowers its clock, and a large product takes up to a fifth longer."""
+    return target.kind == "cuda" and WITH_PAUSES not in (race_method or "")
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,12 @@ class Record:
     def verdict(self) -> str:
         """The status, or `unverified`."""
         return "unverified" if self.status is Status.OK and not self.verified else self.status.value
+
+    @property
+    def representative(self) -> bool:
+        """Whether it was timed after other kernels, and on a GPU below the power limit."""
+        throttled = not self.provisional and at_power_limit(self.target, self.method)
+        return Timing.of(self.method) is not Timing.BACK_TO_BACK and not throttled
 
     @property
     def tflops(self) -> float | None:

@@ -12,7 +12,7 @@ from metasched.errors import BuildError, DeviceError, MachineError, MetaschedErr
 from metasched.measure.cpu_sharing import BUSY_MACHINE, CpuWatch
 from metasched.measure.harness import Harness, Timer, open_harness
 from metasched.measure.rounds import Sampler, take_turns
-from metasched.records import Measurement, RaceEntry, Role, Status, Timing, VendorCall
+from metasched.records import WITH_PAUSES, Measurement, RaceEntry, Role, Status, Timing, VendorCall
 from metasched.runtime.artifact import Artifact
 from metasched.runtime.executable import Executable, load_executable
 from metasched.target import Target
@@ -129,7 +129,7 @@ class Runner:
             )
             for key, each in contenders.items()
         ]
-        method = f"race: median of {rounds} shuffled rounds{' with pauses' * bool(rest)}, less drift; "
+        method = f"race: median of {rounds} shuffled rounds{f' {WITH_PAUSES}' * bool(rest)}, less drift; "
         method += contenders[keys[0]].timer.method
         return entries, method + (f"; {BUSY_MACHINE} {taken:.1f} CPUs" if taken else "")
 

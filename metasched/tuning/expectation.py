@@ -38,7 +38,8 @@ def modelled_seconds(workload: Workload, roofline: Roofline) -> float:
 
 def expected_seconds(workload: Workload, roofline: Roofline, records: Sequence[Record]) -> float:
     """The model, corrected by how far it is off for the most similar workloads that have been tuned."""
-    near = [each for each in records if not each.provisional and workload.distance(each.workload) <= _NEAR]
+    raced = (each for each in records if not each.provisional and each.representative)
+    near = [each for each in raced if workload.distance(each.workload) <= _NEAR]
     near.sort(key=lambda each: workload.distance(each.workload))
     errors = [
         each.seconds / modelled_seconds(each.workload, roofline)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from metasched.baselines import baselines_of
 from metasched.errors import TuningError
 from metasched.measure.race import race_points
-from metasched.records import Race, Role
+from metasched.records import Race, Role, at_power_limit
 from metasched.tuning.confirmation import confirm_fastest, retry_failures
 from metasched.tuning.final import run_final, vendor_calls
 from metasched.tuning.options import SearchOptions
@@ -160,6 +160,8 @@ class Job:
         if self._revived or race.trials != self.trials or race.fastest(Role.GENERATED) is None:
             return True
         if race.timing is not self.task.timing or race.points != race_points(self.task.workload):
+            return True
+        if at_power_limit(self.task.target, race.method):
             return True
         if baselines_of(self.task.workload).SPACE:  # no library has a part in its races
             return False

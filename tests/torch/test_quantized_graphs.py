@@ -1,17 +1,20 @@
 """Quantised layers under the compile backend: their fusions, and inputs that are rounded to fp8."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from quantized import by_nearest_code
+from stored import H200, add
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from untimed import counted_launches, tuned_without_a_race
 
 import metasched
-from metasched import InputError, Matmul
+from metasched import Database, InputError, Matmul
 from metasched.torch import optimize, report
+from metasched.torch.inductor import packed
 
 
 class Layers(torch.nn.Module):
@@ -35,14 +38,14 @@ def test_layers_are_fused_and_give_the_same_where_no_kernel_has_the_fusion(targe
     plain = copy.deepcopy(model)
     for layer in report(optimize(model, weights="int4:g32", db=db)).layers:
         plain.get_submodule(layer.name).weight.copy_(model.get_submodule(layer.name).weight.dequantize())
-    packed = partial(Matmul, dtype="f16", layout="nt", weights="int4:g32")
+    int4 = partial(Matmul, dtype="f16", layout="nt", weights="int4:g32")
     fused = [
-        packed(4, 96, 64, gate="silu", norm=1e-6),
-        packed(4, 64, 96, epilogue="bias+add"),
-        packed(4, 72, 64, epilogue="bias"),
+        int4(4, 96, 64, gate="silu", norm=1e-6),
+        int4(4, 64, 96, epilogue="bias+add"),
+        int4(4, 72, 64, epilogue="bias"),
     ]
-    alone = [packed(3, 96, 64), packed(3, 64, 96, epilogue="bias")]
-    for workload in fused + alone + [packed(3, n, 64, epilogue="bias") for n in (32, 16, 24)]:
+    alone = [int4(3, 96, 64), int4(3, 64, 96, epilogue="bias")]
+    for workload in fused + alone + [int4(3, n, 64, epilogue="bias") for n in (32, 16, 24)]:
         tuned_without_a_race(workload, target, db)
     metasched.refresh()
 
@@ -56,6 +59,31 @@ def test_layers_are_fused_and_give_the_same_where_no_kernel_has_the_fusion(targe
     model.k.packed_v1, x = model.k.packed_v1.clone(), x[0, :3].clone()[None]
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(compiled(x), plain(x), rtol=0.01, atol=0.01)
+
+
+PAUSED, THROTTLED = "race with pauses; in context", "race; in context"
+
+
+@pytest.mark.parametrize(
+    ("fused", "apart", "gains"),
+    [
+        (PAUSED, PAUSED, True),
+        (THROTTLED, THROTTLED, True),
+        (PAUSED, THROTTLED, False),
+        (PAUSED, "race with pauses; back to back", False),
+    ],
+)
+def test_times_of_unlike_methods_decide_no_fusion(fused, apart, gains, monkeypatch, caplog):
+    call = partial(packed._PackedCall, None, (), (), (), (), (), format="int8", db=None)
+    layer = call(widths=(16,))
+    joined = call(widths=(16, 16), unfused=(layer, layer))
+    with Database(":memory:") as database:
+        record = replace(add(database, 1, 1.0, H200), provisional=False)
+    records = {joined: replace(record, method=fused), layer: replace(record, method=apart)}
+    monkeypatch.setattr(packed._PackedCall, "record", property(records.get))
+    monkeypatch.setattr("metasched.dispatch.selection._warned", {})
+    assert joined.gains == gains
+    assert ("timed by another method" in caplog.text) != gains
 
 
 @torch.no_grad()

@@ -72,16 +72,22 @@ def test_the_model_is_above_the_floor_and_the_launch(m, n, bound):
     assert modelled_seconds(replace(workload, k=4095), ROOFLINE) > modelled_seconds(workload, ROOFLINE)
 
 
-def record_of(workload, seconds, library=None):
+def record_of(workload, seconds, library=None, method="race with pauses; in context"):
     with Database(":memory:") as database:
         record = add(database, 1, seconds, H200, workload)
-    return replace(record, provisional=False, baseline=library and Baseline("cuBLAS", library))
+    return replace(record, provisional=False, method=method, baseline=library and Baseline("cuBLAS", library))
 
 
 def test_similar_records_correct_the_model():
     near, far = replace(LARGE, m=2048), replace(LARGE, m=8)
     records = [record_of(each, 4 * modelled_seconds(each, ROOFLINE)) for each in (near, far)]
     assert expected_seconds(LARGE, ROOFLINE, records) == pytest.approx(2 * modelled_seconds(LARGE, ROOFLINE))
+
+
+@pytest.mark.parametrize("method", ["race; in context", "race with pauses; back to back"])
+def test_records_of_another_method_do_not_correct_the_model(method):
+    records = [record_of(LARGE, 1.0, method=method)]
+    assert expected_seconds(LARGE, ROOFLINE, records) == modelled_seconds(LARGE, ROOFLINE)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from oracle import assert_computes
@@ -13,7 +14,8 @@ import metasched
 from metasched import Database, InputError, Matmul, Status, Tuner
 from metasched.hardware import host_cpu
 from metasched.measure.race import race_points
-from metasched.records import Measurement, Role, Timing
+from metasched.records import Measurement, Role, Timing, at_power_limit
+from metasched.tuning import job
 from metasched.tuning.final import heat_size
 
 
@@ -40,6 +42,19 @@ def test_a_race_can_be_shortened(tuner, monkeypatch):
 def test_only_a_gpu_rests_in_its_final(tuner):
     result = tuner.tune(Matmul(16, 32, 48), "replay-trace", 1)
     assert ("with pauses" in result.race.method) == (result.best.target.kind == "cuda")
+    assert result.best.representative
+
+
+def test_a_race_at_the_power_limit_is_run_again(tuner, monkeypatch):
+    workload = Matmul(16, 32, 48)
+    race = tuner.tune(workload, "replay-trace", 1).race
+    tuner.database.add_race(workload, tuner.target, hot := replace(race, method="race; in context"))
+    if tuner.target.kind == "cpu":
+        assert tuner.tune(workload, "replay-trace", 1).race == hot
+        monkeypatch.setattr(job, "at_power_limit", lambda _, method: at_power_limit(H200, method))
+    again = tuner.tune(workload, "replay-trace", 1)
+    assert again.new_trials == 0
+    assert "shuffled rounds" in again.race.method
 
 
 def test_an_older_method_is_raced_again(tuner):

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError
+from metasched.records import Record
 from metasched.torch.inductor.calls import Call, aten, example_of, rewrite, value
 from metasched.torch.inductor.choosing import Settings
 from metasched.torch.inductor.norms import after_a_kernel, has_constant_weights, with_norms
@@ -49,16 +51,27 @@ class _PackedCall(Call):
             return None
 
     @property
-    def seconds(self) -> float:
-        """Infinite if it is not tuned."""
+    def record(self) -> Record | None:
         workload, place = self.workload(), (self.device, self.db)
         kernel = workload and choice_for(as_tuned(workload, *place), *place).kernel
-        return (kernel and kernel.record and kernel.record.seconds) or math.inf
+        return kernel.record if kernel else None
+
+    @property
+    def seconds(self) -> float:
+        """Infinite if it is not tuned."""
+        return ((record := self.record) and record.seconds) or math.inf
 
     @property
     def gains(self) -> bool:
         """A wider layer has default kernels, as narrow ones do. Any other fusion must be tuned."""
-        apart = sum(each.seconds for each in self.unfused if isinstance(each, _PackedCall))
+        layers = [each for each in self.unfused if isinstance(each, _PackedCall)]
+        records = [record for each in (self, *layers) if (record := each.record)]
+        unlike = [each.workload for each in records if not each.representative]
+        if self.record and 0 < len(unlike) < len(records):
+            advice = f"{unlike[0]} was timed by another method, so it is not fused; tune it again"
+            warn_once((advice,), advice)
+            return False
+        apart = sum(each.seconds for each in layers)
         if self.linear and not self.norm:
             return self.seconds <= apart
         passes = bool(self.norm) + bool(self.gate) + self.saves_a_pass
