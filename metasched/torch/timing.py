@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 
 Timer = Callable[[], float]  # does the work once, and returns its seconds
 
@@ -61,11 +62,13 @@ def wall_seconds(work: Callable[[], Any], devices: Iterable[Any]) -> float:
     gpus = [each for each in devices if each.type == "cuda"]
     for gpu in gpus:
         torch.cuda.synchronize(gpu)
-    start = perf_counter()
-    work()
-    for gpu in gpus:
-        torch.cuda.synchronize(gpu)
-    return perf_counter() - start
+    # While a graph compiles, each of PyTorch's operators would take a detour through Python.
+    with no_python_dispatcher():
+        start = perf_counter()
+        work()
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        return perf_counter() - start
 
 
 @functools.cache

@@ -39,7 +39,8 @@ from untimed import tuned_without_a_race, won_by_the_library
 import metasched
 from metasched.torch import optimize
 from metasched.torch.fused_op import fused
-from metasched.torch.inductor import choosing
+from metasched.torch.inductor import choosing, racing
+from metasched.torch.timing import Comparison
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -154,6 +155,38 @@ def test_a_fusion_is_raced_against_its_unfused_calls(target, tmp_path_factory, g
     raced = [each.at(8) for each in (QKV, GATE, RESIDUAL)]
     assert all(f"fusing {each} saves" in caplog.text and ran[each] > 5 for each in raced)
     assert ran[PLAIN.at(8)] > ran[QKV.at(8)]
+
+
+def sum_between_products(x, w):
+    return (linear(x, w) + x) @ w
+
+
+def test_a_race_on_the_cpu_times_nothing_but_the_operators(cpu, db, graphs, monkeypatch):
+    """Our reading of the graph would count against PyTorch, and so would its dispatcher for tracing."""
+    tuned_without_a_race(RESIDUAL, cpu, db)
+    entered = set()
+
+    def watching(before, after, _):
+        before()
+        sys.setprofile(lambda frame, *_: entered.add(frame.f_globals.get("__name__", "")))
+        try:
+            before()
+        finally:
+            sys.setprofile(None)
+        return Comparison(1.0, 2.0, 2.0, 2.0)
+
+    monkeypatch.setattr(racing, "compare", watching)
+    compiled(sum_between_products, db)(torch.randn(8, WIDTH), torch.randn(WIDTH, WIDTH))
+    watched = {each for each in entered if each.startswith(("metasched", "torch._decomp"))}
+    assert watched == {racing.__name__, "metasched.torch.timing", "metasched.torch.fused_op"}
+
+
+@pytest.mark.parametrize(("saved", "calls"), [(10e-6, 0), (20e-6, 1)])
+def test_on_the_cpu_a_fusion_must_pay_for_its_call(saved, calls, cpu, db, graphs, monkeypatch):
+    tuned_without_a_race(RESIDUAL, cpu, db)
+    monkeypatch.setattr(choosing, "saving", lambda *_: saved)
+    compiled(sum_between_products, db)(torch.randn(8, WIDTH), torch.randn(WIDTH, WIDTH))
+    assert sum(node.target is fused for node in graphs[0].nodes) == calls
 
 
 def test_the_operator_trusts_no_operand(target, tmp_path_factory):

@@ -142,7 +142,9 @@ def _saving(call: Call, workload: Matmul, db: str | None) -> float:
     if (key := (workload, parts, ours, call.saves_a_pass, call.device, db)) not in _savings:
         remember(_savings, key, saving(call, ours, db))
         log.info("fusing %s saves %.1f us", as_tuned(workload, call.device, db), _savings[key] * 1e6)
-    return _savings[key]
+    # In a race's short loop our call stays in the caches, so it costs less than it will in the graph.
+    adds_a_call = call.device.type == "cpu" and not any(ours)
+    return _savings[key] - _CPU_CALL_SECONDS * adds_a_call
 
 
 def _choice(call: Call, workload: Matmul, db: str | None) -> Choice:
