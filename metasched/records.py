@@ -95,12 +95,6 @@ class Record:
         return "unverified" if self.status is Status.OK and not self.verified else self.status.value
 
     @property
-    def representative(self) -> bool:
-        """Whether it was timed after other kernels, and on a GPU below the power limit."""
-        throttled = not self.provisional and at_power_limit(self.target, self.method)
-        return Timing.of(self.method) is not Timing.BACK_TO_BACK and not throttled
-
-    @property
     def tflops(self) -> float | None:
         return self.workload.flops / self.seconds / 1e12 if self.seconds else None
 
@@ -128,6 +122,12 @@ class Record:
             "versions": dict(self.versions),
             "created_at": self.created_at.isoformat(),
         }
+
+
+def is_representative(record: Record) -> bool:
+    """Whether it was timed after other kernels, and on a GPU below the power limit."""
+    throttled = not record.provisional and at_power_limit(record.target, record.method)
+    return Timing.of(record.method) is not Timing.BACK_TO_BACK and not throttled
 
 
 @dataclass(frozen=True)

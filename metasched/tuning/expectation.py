@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metasched.records import Record
+from metasched.records import Record, is_representative
 from metasched.target import Target
 from metasched.tuning.final import expected_race_seconds
 from metasched.tuning.roofline import LAUNCH_SECONDS, Roofline
@@ -38,7 +38,7 @@ def modelled_seconds(workload: Workload, roofline: Roofline) -> float:
 
 def expected_seconds(workload: Workload, roofline: Roofline, records: Sequence[Record]) -> float:
     """The model, corrected by how far it is off for the most similar workloads that have been tuned."""
-    raced = (each for each in records if not each.provisional and each.representative)
+    raced = (each for each in records if not each.provisional and is_representative(each))
     near = [each for each in raced if workload.distance(each.workload) <= _NEAR]
     near.sort(key=lambda each: workload.distance(each.workload))
     errors = [

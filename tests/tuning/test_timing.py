@@ -14,7 +14,7 @@ import metasched
 from metasched import Database, InputError, Matmul, Status, Tuner
 from metasched.hardware import host_cpu
 from metasched.measure.race import race_points
-from metasched.records import Measurement, Role, Timing, at_power_limit
+from metasched.records import Measurement, Role, Timing, at_power_limit, is_representative
 from metasched.tuning import job
 from metasched.tuning.final import heat_size
 
@@ -42,7 +42,7 @@ def test_a_race_can_be_shortened(tuner, monkeypatch):
 def test_only_a_gpu_rests_in_its_final(tuner):
     result = tuner.tune(Matmul(16, 32, 48), "replay-trace", 1)
     assert ("with pauses" in result.race.method) == (result.best.target.kind == "cuda")
-    assert result.best.representative
+    assert is_representative(result.best)
 
 
 def test_a_race_at_the_power_limit_is_run_again(tuner, monkeypatch):

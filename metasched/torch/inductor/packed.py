@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError
-from metasched.records import Record
+from metasched.records import Record, is_representative
 from metasched.torch.inductor.calls import Call, aten, example_of, rewrite, value
 from metasched.torch.inductor.choosing import Settings
 from metasched.torch.inductor.norms import after_a_kernel, has_constant_weights, with_norms
@@ -66,7 +66,7 @@ class _PackedCall(Call):
         """A wider layer has default kernels, as narrow ones do. Any other fusion must be tuned."""
         layers = [each for each in self.unfused if isinstance(each, _PackedCall)]
         records = [record for each in (self, *layers) if (record := each.record)]
-        unlike = [each.workload for each in records if not each.representative]
+        unlike = [each.workload for each in records if not is_representative(each)]
         if self.record and 0 < len(unlike) < len(records):
             advice = f"{unlike[0]} was timed by another method, so it is not fused; tune it again"
             warn_once((advice,), advice)
