@@ -124,10 +124,14 @@ class Record:
         }
 
 
+def is_throttled(record: Record) -> bool:
+    """Whether its time is from a race at a GPU's power limit. Screening is too short to reach that."""
+    return not record.provisional and at_power_limit(record.target, record.method)
+
+
 def is_representative(record: Record) -> bool:
     """Whether it was timed after other kernels, and on a GPU below the power limit."""
-    throttled = not record.provisional and at_power_limit(record.target, record.method)
-    return Timing.of(record.method) is not Timing.BACK_TO_BACK and not throttled
+    return Timing.of(record.method) is not Timing.BACK_TO_BACK and not is_throttled(record)
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,9 @@ PAUSED, THROTTLED = "race with pauses; in context", "race; in context"
         (THROTTLED, THROTTLED, True),
         (PAUSED, THROTTLED, False),
         (PAUSED, "race with pauses; back to back", False),
+        (THROTTLED, "race; back to back", False),
+        ("race with pauses; back to back", "race; back to back", False),
+        ("race; back to back", "race; back to back", True),
     ],
 )
 def test_times_of_unlike_methods_decide_no_fusion(fused, apart, gains, monkeypatch, caplog):

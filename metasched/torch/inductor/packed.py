@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from metasched.dispatch.selection import warn_once
 from metasched.errors import InputError
-from metasched.records import Record, is_representative
+from metasched.records import Record, Timing, is_representative, is_throttled
 from metasched.torch.inductor.calls import Call, aten, example_of, rewrite, value
 from metasched.torch.inductor.choosing import Settings
 from metasched.torch.inductor.norms import after_a_kernel, has_constant_weights, with_norms
@@ -29,6 +29,14 @@ from metasched.workload import Matmul
 from metasched.workload.formats import TILE_ROWS
 
 _PASS_SECONDS = 2e-6  # the least that a kernel of Inductor's takes, for a norm or a gate
+
+
+def _seconds(record: Record | None) -> float:
+    return (record and record.seconds) or math.inf
+
+
+def _method(record: Record) -> tuple[Timing, bool]:
+    return Timing.of(record.method), is_throttled(record)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,25 +65,21 @@ class _PackedCall(Call):
         return kernel.record if kernel else None
 
     @property
-    def seconds(self) -> float:
-        """Infinite if it is not tuned."""
-        return ((record := self.record) and record.seconds) or math.inf
-
-    @property
     def gains(self) -> bool:
         """A wider layer has default kernels, as narrow ones do. Any other fusion must be tuned."""
         layers = [each for each in self.unfused if isinstance(each, _PackedCall)]
-        records = [record for each in (self, *layers) if (record := each.record)]
-        unlike = [each.workload for each in records if not is_representative(each)]
-        if self.record and 0 < len(unlike) < len(records):
-            advice = f"{unlike[0]} was timed by another method, so it is not fused; tune it again"
+        fused, *apart = (each.record for each in (self, *layers))
+        records = [each for each in (fused, *apart) if each]
+        if fused and len(set(map(_method, records))) > 1:
+            stale = min(records, key=is_representative).workload
+            advice = f"{stale} was timed by another method, so it is not fused; tune it again"
             warn_once((advice,), advice)
             return False
-        apart = sum(each.seconds for each in layers)
+        together, alone = _seconds(fused), sum(map(_seconds, apart))
         if self.linear and not self.norm:
-            return self.seconds <= apart
+            return together <= alone
         passes = bool(self.norm) + bool(self.gate) + self.saves_a_pass
-        return self.seconds < apart + _PASS_SECONDS * max(passes, 0.5)
+        return together < alone + _PASS_SECONDS * max(passes, 0.5)
 
 
 def fuse_packed_layers(graph: Any, settings: Settings, successors: Mapping[Node, Node]) -> None:
@@ -91,7 +95,7 @@ def fuse_packed_layers(graph: Any, settings: Settings, successors: Mapping[Node,
     if settings.autotune:
         _search([*layers, *_disjoint(fusions)], settings)
         # Where the largest fusion loses, the next largest gets its turn.
-        _search(_disjoint([each for each in fusions if each.gains or each.seconds == math.inf]), settings)
+        _search(_disjoint([each for each in fusions if each.gains or not each.record]), settings)
     rewrite(graph, _disjoint([each for each in fusions if each.gains]), None, None)
 
 
