@@ -35,10 +35,11 @@ TRAITS = (
     "store_columns",
     "transpose",
     "transpose_on_load",
+    "spread",
     "interleave",
     "preload",
 )
-CLUSTERS = ("cluster_rows", "cluster_columns", "split_k", "global_split")
+COUNTS = ("cluster_rows", "cluster_columns", "split_k", "global_split", "sum_sets")
 WORKLOADS = {
     "hopper": [
         Matmul(200, 136, 520, batch=80, dtype="bf16", layout="nt", epilogue="bias+gelu"),
@@ -54,7 +55,11 @@ WORKLOADS = {
         Matmul(130, 72, 200, dtype="fp8"),
         Matmul(65, 67, 69, dtype="f64", layout="tt"),
     ],
-    "fma": [Matmul(260, 264, 100, layout="nt"), Matmul(65, 67, 69, layout="tt")],
+    "fma": [
+        Matmul(260, 264, 100, layout="nt"),
+        Matmul(260, 1064, 600, layout="nt"),
+        Matmul(65, 67, 69, layout="tt"),
+    ],
     "gemv": [
         Matmul(3, 101, 2056, dtype="bf16", layout="nt", epilogue="bias", min_m=2),
         Matmul(1, 77, 1624, dtype="f16", layout="nt", gate="silu", norm=1e-5, constant=True),
@@ -123,7 +128,7 @@ def unlike_kernels(workload, target, space):
     """Candidates that each show a trait, or its absence, for the first time."""
     seen = set()
     for candidate in metasched.sample(workload, target, 60, spaces=[space]):
-        traits = {(name, candidate.decisions.get(name, 0) > (name in CLUSTERS)) for name in TRAITS + CLUSTERS}
+        traits = {(name, candidate.decisions.get(name, 0) > (name in COUNTS)) for name in TRAITS + COUNTS}
         if not traits <= seen:
             seen |= traits
             yield candidate.decisions

@@ -1,21 +1,22 @@
 """Rebuilds the cost model's prior for Hopper from benchmarks/prior_trials.json.gz.
 
-    python benchmarks/train_prior.py [DATABASE]
+    python benchmarks/train_prior.py [DATABASE] [--only-fma]
 
 The file has trials that were timed back to back, and fewer that were timed in context. Trees are fitted to
 the former and refined on the latter. With a database, its Hopper trials first replace those timed in context.
-benchmarks/collect_trials.py adds to them.
+benchmarks/collect_trials.py adds to them. A third set refines the prior for the `fma` space alone.
 """
 
+import argparse
 import gzip
 import json
-import sys
 from pathlib import Path
 
 from metasched import Database, Matmul, Target
 from metasched.spaces import SPACES
 from metasched.strategies import Observation
 from metasched.strategies.cost_model import CostModel, prior_path
+from metasched.strategies.trees import Trees
 
 TRIALS = Path(__file__).parent / "prior_trials.json.gz"
 
@@ -37,22 +38,29 @@ def export(location):
 
 
 def training_set():
-    """The target, and its trials by how they were timed."""
+    """The target, and its trials by their set."""
     stored = read_compressed(TRIALS)
     return Target.from_description(stored["target"]), {
-        timing: [
+        name: [
             Observation(Matmul.from_description(workload), SPACES[space], decisions, seconds)
-            for workload, space, decisions, seconds in stored[timing]
+            for workload, space, decisions, seconds in stored[name]
         ]
-        for timing in ("back_to_back", "in_context")
+        for name in ("back_to_back", "in_context", "fma")
     }
 
 
 if __name__ == "__main__":
-    for location in sys.argv[1:2]:
-        export(location)
-    (target, timings), prior = training_set(), None
-    for timing, trials in timings.items():
-        prior = CostModel(target, prior).fit_prior(trials)
-        print(f"{timing}: {len(trials)} trials of {len({each.workload for each in trials})} workloads")
-    prior.save(prior_path(target.arch))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("database", nargs="?")
+    parser.add_argument("--only-fma", action="store_true", help="keeps the trees that rank the other spaces")
+    given = parser.parse_args()
+    if given.database:
+        export(given.database)
+    target, sets = training_set()
+    for name, trials in sets.items():
+        print(f"{name}: {len(trials)} trials of {len({each.workload for each in trials})} workloads")
+    if not given.only_fma:
+        first = CostModel(target, None).fit_prior(sets["back_to_back"])
+        CostModel(target, first).fit_prior(sets["in_context"]).save(prior_path(target.arch))
+    model = CostModel(target, Trees.load(prior_path(target.arch)))
+    model.fit_space(sets["in_context"] + sets["fma"], "fma").save(prior_path(target.arch, "fma"))

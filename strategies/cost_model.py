@@ -27,17 +27,22 @@ _PRIOR = (
     400,
 )
 _REFINEMENT = _PRIOR[0] | {"max_leaves": 24, "eta": 0.1}, 200
+_ONE_SPACE = _REFINEMENT[0] | {"max_leaves": 12}, 120
 _CORRECTION = {"max_depth": 4, "eta": 0.2, "min_child_weight": 1.5, "lambda": 3}, 30
 _OTHER_WORKLOADS = 0.3  # their trials' weight beside this one's
 
 
-def prior_path(arch: str) -> Path:
-    return Path(__file__).parent / f"prior_{arch}.json.gz"
+def prior_path(arch: str, space: str = "") -> Path:
+    """With a space, of the trees that refine the prior for its kernels alone."""
+    return Path(__file__).parent / f"prior_{arch}{space and '-'}{space}.json.gz"
 
 
 @functools.cache
 def shipped_prior(arch: str) -> Trees | None:
-    return Trees.load(prior_path(arch)) if prior_path(arch).exists() else None
+    if not (general := prior_path(arch)).exists():
+        return None
+    refinements = sorted(general.parent.glob(prior_path(arch, "*").name))
+    return functools.reduce(Trees.plus, map(Trees.load, [general, *refinements]))
 
 
 class CostModel:
@@ -66,6 +71,11 @@ class CostModel:
             return self._fit(observations, None, _PRIOR)
         refinement = self._fit(observations, None, _REFINEMENT)
         return refinement and functools.reduce(Trees.plus, [*self._layers, refinement])
+
+    def fit_space(self, observations: Sequence[Observation], space: str) -> Trees | None:
+        """Trees that correct the model for one space, and leave the order of all other kernels as it is."""
+        trees = self._fit([each for each in observations if each.space.name == space], None, _ONE_SPACE)
+        return trees and trees.only_with(space)
 
     def _fit(
         self, observations: Sequence[Observation], focus: Matmul | None, settings: tuple[dict[str, Any], int]

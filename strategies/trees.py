@@ -104,6 +104,24 @@ class Trees:
             np.concatenate([self.missing_goes_left, other.missing_goes_left]),
         )
 
+    def only_with(self, name: str) -> Self:
+        """The same model for rows that have this feature, and 0 for all others."""
+        # Each tree gets a new root, whose children are a leaf of 0 and a copy of the old root.
+        gates = len(self.left) + 3 * np.arange(len(self.roots))
+
+        def extended(nodes: Any, gate: Any) -> Any:
+            added = np.stack(np.broadcast_arrays(gate, 0, nodes[self.roots]), axis=1)
+            return np.concatenate([nodes, added.ravel().astype(nodes.dtype)])
+
+        return type(self)(
+            self.names,
+            gates,
+            extended(self.left, gates + 1),
+            extended(self.feature, self.names.index(name)),
+            extended(self.value, 0.5),
+            extended(self.missing_goes_left, True),
+        )
+
     def predict(self, rows: Sequence[Features]) -> Any:
         matrix = feature_matrix(rows, self.names)
         nodes = np.tile(self.roots, len(rows))  # one for each row and tree

@@ -151,6 +151,7 @@ BRANCHING = {
     *("swap", "pingpong", "split_k", "cluster_rows", "cluster_columns", "staging", "promote", "skew"),
     *("lookahead", "overlap", "long_k", "transpose", "pack_rows", "pack_columns"),
     *("stream_k", "global_split", "store_columns", "trim", "lean_epilogue", "transpose_on_load"),
+    *("spread", "sum_sets"),
 }
 
 
@@ -180,7 +181,7 @@ def traits(entry):
     if space in GPU_SPACES:
         found |= {(name, min(value, 3)) for name, value in decisions.items()}
     found |= {(entry["target"], workload.in_type.size)} if space == "mma" else set()
-    off = {"split_k": 1, "cluster_rows": 1, "cluster_columns": 1, "global_split": 1}
+    off = {"split_k": 1, "cluster_rows": 1, "cluster_columns": 1, "global_split": 1, "sum_sets": 1}
     chosen = {name for name in BRANCHING & decisions.keys() if decisions[name] != off.get(name, 0)}
     pairs = itertools.product(chosen, chosen | flags | {workload.layout} if space in GPU_SPACES else chosen)
     return {(space, trait) for trait in (*found, *pairs)}

@@ -15,7 +15,7 @@ from metasched.records import Measurement, Timing
 from metasched.spaces import SPACES
 from metasched.spaces.base import read_decisions
 from metasched.strategies import Evolutionary, Observation, ReplayTrace, TuneContext
-from metasched.strategies.cost_model import CostModel, shipped_prior
+from metasched.strategies.cost_model import CostModel, prior_path, shipped_prior
 from metasched.strategies.features import kernel_features
 from metasched.strategies.genomes import Breeder
 from metasched.strategies.trees import Trees, feature_matrix, import_xgboost
@@ -193,6 +193,26 @@ def test_trees_predict_what_xgboost_does_and_add_up(tmp_path):
         expected += booster.inplace_predict(matrix)
     models[0].plus(models[1]).save(tmp_path / "trees")
     np.testing.assert_allclose(Trees.load(tmp_path / "trees").predict(rows), expected, atol=1e-5)
+
+
+def test_a_refinement_for_one_space_changes_its_kernels_alone(context):
+    general, shipped = Trees.load(prior_path("sm_90a")), shipped_prior("sm_90a")
+    float32 = TuneContext.create(Matmul(900, 1100, 700, layout="nt"), HOPPER, ["fma"])
+    for drawn, refined in ((context, False), (float32, True)):
+        candidates = search(ReplayTrace(), drawn, 8, timer=lambda _: 1.0)
+        rows = [kernel_features(drawn.workload, HOPPER, each.space, each.decisions) for each in candidates]
+        assert np.allclose(shipped.predict(rows), general.predict(rows), atol=1e-6) != refined
+        assert all(row.keys() <= set(shipped.names) for row in rows)
+
+
+def test_trees_can_be_confined_to_rows_with_a_feature():
+    trees = Trees.load(prior_path("sm_90a"))
+    chance = random.Random(0)
+    rows = [{name: chance.uniform(0, 4) for name in trees.names if name != "fma"} for _ in range(20)]
+    marked = [row | {"fma": 1} for row in rows]
+    confined = trees.only_with("fma")
+    np.testing.assert_array_equal(confined.predict(marked), trees.predict(marked))
+    assert trees.predict(rows).all() and not confined.predict(rows).any()
 
 
 def test_a_first_batch_tries_both_ways_to_cut_few_tiles_through_the_workspace():

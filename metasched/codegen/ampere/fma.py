@@ -1,6 +1,6 @@
 """A warp's share of a tile on the CUDA cores: each lane keeps an outer product in registers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from metasched.codegen.emit import (
@@ -66,6 +66,9 @@ class FmaOrder:
     unroll: int  # elements of K in one pass of the inner loop
     by_column: bool  # a lane's columns are the outer loop
     serpentine: bool  # every other inner loop runs backwards
+    # A vector along K puts even and odd k in different register banks, and a sum that shares its factors'
+    # bank costs a cycle. With 2, each parity has sums of its own, which can lie in the other bank.
+    sum_sets: int
 
 
 class WarpFma:
@@ -78,15 +81,19 @@ class WarpFma:
         down, across = order.lanes_down, WARP // order.lanes_down
         self.rows = _Side(stage.buffers["a"], down, lane // across, shape[0] // down)
         self.columns = _Side(stage.buffers["b"], across, lane % across, shape[1] // across)
-        self.sums = registers("sums", self.rows.count * self.columns.count, self.dtype.name)
-        with unrolled("i", self.rows.count * self.columns.count) as index:
+        self.count = self.rows.count * self.columns.count
+        self.sums = registers("sums", self.count * order.sum_sets, self.dtype.name)
+        with unrolled("i", self.count * order.sum_sets) as index:
             assign(self.sums[index], 0)
         self.places = [
             variable("place", u32(side.tile.offset(first + side.lane * side.run, 0)))
             for side, first in zip((self.rows, self.columns), corner, strict=True)
         ]
 
-    def multiply(self, addresses: Mapping[str, Expr]) -> None:
+    def multiply(
+        self, addresses: Mapping[str, Expr], after_reads: Callable[[int], None] = lambda k: None
+    ) -> None:
+        """`after_reads` is called for each vector of K, with its place in a pass."""
         rows, columns, unroll = self.rows, self.columns, self.order.unroll
         with loop("pass", rows.tile.tile_k // unroll) as count:
             starts = [
@@ -95,6 +102,7 @@ class WarpFma:
             ]
             for first in range(0, unroll, rows.vector):
                 a, b = rows.load("a", starts[0], first), columns.load("b", starts[1], first)
+                after_reads(first)
                 with unrolled("k", rows.vector) as k:
                     self._outer_product(a, b, k)
 
@@ -106,8 +114,14 @@ class WarpFma:
             if self.order.serpentine:
                 inner = inner + outer % 2 * (fast - 1 - 2 * inner)
             i, j = (inner, outer) if by_column else (outer, inner)
-            total = self.sums[i * columns + j]
+            total = self.sums[k % self.order.sum_sets * self.count + i * columns + j]
             assign(total, total + a[k * rows + i] * b[k * columns + j])
+
+    def fold(self) -> None:
+        """Leaves the totals in the first set of sums, and in registers that a vector store may choose."""
+        with unrolled("i", self.count) as index:
+            total, two_sets = self.sums[index], self.order.sum_sets == 2
+            assign(total, total + self.sums[self.count + index] if two_sets else self._released(total))
 
     def _released(self, total: Expr) -> Expr:
         """Adds zero. A vector store would otherwise tie each sum to the register bank of its own factor."""

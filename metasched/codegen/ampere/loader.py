@@ -1,7 +1,9 @@
 """All threads of a block copy the inputs into a ring of stages in shared memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import TypeVar
 
 from tvm import tirx
 
@@ -12,6 +14,23 @@ from metasched.integers import ceil_div
 
 _VECTORS_A_ROW = ROW_BYTES // VECTOR_BYTES
 _K_AT_ONCE = 8
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Burst:
+    """One of the equal shares in which a stage's copies are issued."""
+
+    index: int
+    count: int
+
+    def of(self, copies: Sequence[Item]) -> Sequence[Item]:
+        start, end = (ceil_div(len(copies) * each, self.count) for each in (self.index, self.index + 1))
+        return copies[start:end]
+
+
+_ALL = Burst(0, 1)
 
 
 class AsyncLoader:
@@ -29,33 +48,33 @@ class AsyncLoader:
         )
         self.place = variable("place", u32(tile.offset(*tile.stored_order(self.row, self.column))))
 
-    def load(self, step: Expr, memory: Expr) -> None:
+    def load(self, step: Expr, memory: Expr, burst: Burst = _ALL) -> None:
         tile, stored, size = self.tile, self.tile.source.stored, self.tile.source.size
         height, width = tile.stored_order(tile.extent, tile.tile_k)
         top, left = tile.stored_order(self.first, step * tile.tile_k)
         down, across = tile.stored_order(0, wide(step) * tile.tile_k)
         source = variable("from", global_address(self.source, down * stored.pitch + across, size))
-        for box in range(tile.boxes):
-            for sweep in range(ceil_div(height, self.rows_at_once)):
-                row, column = sweep * self.rows_at_once, box * tile.row_elements
-                count: Expr = VECTOR_BYTES
-                if stored.columns % width:
-                    left_over = tirx.min(stored.columns - (left + column + self.column), VECTOR_BYTES // size)
-                    count = tirx.max(left_over, 0) * size
-                if stored.rows % height or tile.source.run_time_rows:
-                    count = tirx.Select(top + row + self.row < self.stored_rows, count, 0)
-                in_tile = all_of(
-                    row + self.rows_at_once <= height or self.row + row < height,
-                    column + tile.row_elements <= width or self.column + column < width,
+        sweeps = range(ceil_div(height, self.rows_at_once))
+        for box, sweep in burst.of(list(product(range(tile.boxes), sweeps))):
+            row, column = sweep * self.rows_at_once, box * tile.row_elements
+            count: Expr = VECTOR_BYTES
+            if stored.columns % width:
+                left_over = tirx.min(stored.columns - (left + column + self.column), VECTOR_BYTES // size)
+                count = tirx.max(left_over, 0) * size
+            if stored.rows % height or tile.source.run_time_rows:
+                count = tirx.Select(top + row + self.row < self.stored_rows, count, 0)
+            in_tile = all_of(
+                row + self.rows_at_once <= height or self.row + row < height,
+                column + tile.row_elements <= width or self.column + column < width,
+            )
+            with when(in_tile):
+                ptx(
+                    "cp.async.cg.shared.global.L2::128B",
+                    tile.moved(memory + self.place, *tile.stored_order(row, column)),
+                    global_address(source, row * stored.pitch + column, size),
+                    VECTOR_BYTES,
+                    *([] if isinstance(count, int) else [u32(count)]),
                 )
-                with when(in_tile):
-                    ptx(
-                        "cp.async.cg.shared.global.L2::128B",
-                        tile.moved(memory + self.place, *tile.stored_order(row, column)),
-                        global_address(source, row * stored.pitch + column, size),
-                        VECTOR_BYTES,
-                        *([] if isinstance(count, int) else [u32(count)]),
-                    )
 
 
 class TransposingLoader:
@@ -72,11 +91,13 @@ class TransposingLoader:
         self.source = variable("source", source.address(thread, group, first + self.row, self.k))
         self.place = variable("place", u32(tile.offset(self.row, self.k)))
 
-    def load(self, step: Expr, memory: Expr) -> None:
+    def load(self, step: Expr, memory: Expr, burst: Burst = _ALL) -> None:
         tile, stored, size = self.tile, self.tile.source.stored, self.tile.source.size
         source = variable("from", global_address(self.source, wide(step) * tile.tile_k, size))
-        with unrolled("sweep", ceil_div(tile.extent, self.rows_at_once)) as sweep:
-            row = sweep * self.rows_at_once
+        if not (sweeps := burst.of(range(ceil_div(tile.extent, self.rows_at_once)))):
+            return
+        with unrolled("sweep", len(sweeps)) as sweep:
+            row = (sweep + sweeps[0]) * self.rows_at_once
             # A row past the edge may hold anything, since it only gives sums that are never stored.
             wanted = all_of(
                 tile.extent % self.rows_at_once == 0 or self.row + row < tile.extent,
@@ -121,6 +142,20 @@ class Ring:
     def refill(self, step: Expr) -> None:
         """Requests the step that takes the place of the one before `step`."""
         self._request(step + self.stages - 1)
+
+    def refill_in_part(self, step: Expr, burst: Burst) -> None:
+        """Past the end it repeats the last step, since a branch would spoil the register allocation.
+
+        So `drain` must follow the loop.
+        """
+        ahead = step + self.stages - 1
+        for name, address in self.addresses(ahead).items():
+            self.loaders[name].load(self.first_step + tirx.min(ahead, self.steps - 1), address, burst)
+        if burst.index == burst.count - 1:
+            ptx("cp.async.commit_group")
+
+    def drain(self) -> None:
+        ptx("cp.async.wait_group", 0)
 
     def _request(self, step: Expr) -> None:
         with when(step < self.steps):

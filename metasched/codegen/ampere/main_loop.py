@@ -3,9 +3,11 @@
 from itertools import chain
 
 from metasched.codegen.ampere.fma import WarpFma
-from metasched.codegen.ampere.loader import Ring
+from metasched.codegen.ampere.loader import Burst, Ring
 from metasched.codegen.ampere.mma import WarpMma
 from metasched.codegen.emit import assign, loop, variable
+
+_BURSTS = 4  # each costs three idle instructions, and two hide too little
 
 
 def multiply_stages(ring: Ring, warp: WarpMma | WarpFma) -> None:
@@ -14,6 +16,24 @@ def multiply_stages(ring: Ring, warp: WarpMma | WarpFma) -> None:
         ring.await_oldest()
         ring.refill(step)
         warp.multiply(ring.addresses(step))
+
+
+def multiply_between_copies(ring: Ring, warp: WarpFma) -> None:
+    """Spreads a stage's copies among its multiply-adds, which must be unrolled whole.
+
+    Copies and reads share a queue, so right after the barrier every warp's first read would wait for them.
+    """
+    apart = warp.order.unroll // _BURSTS
+    ring.fill()
+    with loop("step", ring.steps) as step:
+
+        def refill(k: int) -> None:
+            if k % apart == 0:
+                ring.refill_in_part(step, Burst(k // apart, _BURSTS))
+
+        ring.await_oldest()
+        warp.multiply(ring.addresses(step), refill)
+    ring.drain()
 
 
 def multiply_overlapped(ring: Ring, warp: WarpMma) -> None:

@@ -9,6 +9,8 @@ import pytest
 from oracle import assert_computes, build, kernel_of, make_operands
 
 from metasched import Matmul, Status
+from metasched.codegen.ampere.loader import Burst
+from metasched.kinds.matmul.spaces.invariance import OTHER_ORDER
 from metasched.measure.runner_client import RunnerClient
 from metasched.spaces import SPACES
 from metasched.target import generic_gpu
@@ -62,6 +64,28 @@ CASES = {
     ),
     "split past one wave": ("hopper", half(700, 900, 500, batch=2), {"global_split": 3, "stages": 12}),
     "split multiply-adds": ("fma", Matmul(100, 150, 333, layout="nt", min_m=1), {"global_split": 4}),
+    "streamed multiply-adds": (
+        "fma",
+        Matmul(1100, 900, 333, layout="nt", epilogue="bias+relu", accumulate=True),
+        {"stream_k": 1, "pdl": 1},
+    ),
+    "streamed range": ("fma", Matmul(700, 1500, 520, min_m=1), {"stream_k": 1, "spread": 1, "unroll": 32}),
+    "streamed integers": (
+        "fma",
+        Matmul(70, 130, 1000, batch=5, dtype="int32", layout="nt"),
+        {"stream_k": 2, "transpose_on_load": 0, "sum_sets": 2, "blocks_per_sm": 2},
+    ),
+    "spread copies": ("fma", Matmul(131, 70, 75, layout="nt", min_m=1), {"spread": 1, "unroll": 32}),
+    "fewer copies than bursts": (
+        "fma",
+        Matmul(9, 300, 203, layout="nt"),
+        {"spread": 1, "unroll": 32, "warps_down": 1, "warps_across": 4, "warp_rows": 16, "global_split": 5},
+    ),
+    "two sets of sums": (
+        "fma",
+        Matmul(100, 150, 333, layout="nt", epilogue="bias"),
+        {"transpose_on_load": 0, "sum_sets": 2, "global_split": 2},
+    ),
     "split mma": (
         "mma",
         half(17, 300, 1000, accumulate=True),
@@ -207,10 +231,55 @@ def test_it_is_right_and_repeats_exactly(case, gpu, runner):
 
 
 @pytest.mark.parametrize(
-    "case", ["stream-K of a range", "pushed to few", "lean epilogue", "odd width", "copied in blocks"]
+    "case",
+    [
+        "stream-K of a range",
+        "pushed to few",
+        "lean epilogue",
+        "odd width",
+        "copied in blocks",
+        "streamed integers",
+        "streamed range",
+        "fewer copies than bursts",
+    ],
 )
 def test_it_compiles_without_a_gpu(case):
     assert artifact_of(case, generic_gpu("sm_90a")).binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("copies", range(10))
+def test_bursts_issue_every_copy_once(copies):
+    shares = [Burst(index, 4).of(range(copies)) for index in range(4)]
+    assert [each for share in shares for each in share] == list(range(copies))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("decisions", "reason"),
+    [
+        ({"sum_sets": 2}, "read along K"),
+        ({"sum_sets": 3, "transpose_on_load": 0}, "read along K"),
+        ({"spread": 1}, "unrolled whole"),
+        ({"spread": 1, "unroll": 32, "stages": 5}, "every stage"),
+        ({"stream_k": 1, "global_split": 2}, "one way"),
+    ],
+)
+def test_multiply_adds_refuse_decisions_that_do_not_go_together(decisions, reason):
+    workload, target = Matmul(64, 64, 128, layout="nt"), generic_gpu("sm_90a")
+    assert reason in SPACES["fma"].reject(workload, target, USUAL["fma"] | decisions)
+
+
+@pytest.mark.parametrize("decisions", [{"stream_k": 1}, {"sum_sets": 2, "transpose_on_load": 0}], ids=str)
+def test_invariant_multiply_adds_keep_one_order(decisions):
+    usual, target, fma = Matmul(200, 3000, 1024, layout="nt"), generic_gpu("sm_90a"), SPACES["fma"]
+    (name, value), invariant = next(iter(decisions.items())), replace(usual, invariant=True)
+
+    def offers(workload):
+        found = fma.sketches(workload, target)
+        return any(each.fixed.get(name) == value or value in each.choices.get(name, ()) for each in found)
+
+    assert offers(usual) and not fma.reject(usual, target, USUAL["fma"] | decisions)
+    assert not offers(invariant) and fma.reject(invariant, target, USUAL["fma"] | decisions) == OTHER_ORDER
 
 
 @pytest.mark.parametrize("case", [name for name in CASES if name.startswith("every")])

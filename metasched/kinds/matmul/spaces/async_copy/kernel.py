@@ -1,18 +1,18 @@
-"""Assembles a `cp.async` kernel: a block for each tile, whose warps all load and multiply."""
+"""Assembles a `cp.async` kernel, whose warps all load and multiply."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from metasched.codegen.ampere.fma import FmaOrder, WarpFma
 from metasched.codegen.ampere.loader import AsyncLoader, Ring, TransposingLoader
-from metasched.codegen.ampere.main_loop import multiply_overlapped, multiply_stages
+from metasched.codegen.ampere.main_loop import multiply_between_copies, multiply_overlapped, multiply_stages
 from metasched.codegen.ampere.mma import DoubleReader, MatrixReader, WarpMma, WarpSmallDoubleMma, cleared_sums
 from metasched.codegen.emit import Expr, Grid, Thread, await_previous_kernel, build_kernel, sync_block
 from metasched.codegen.exchange import Part
 from metasched.codegen.output import Output
 from metasched.codegen.shared_tile import SharedTile, TransposedTile
 from metasched.codegen.stores import StagedStore, store_directly
-from metasched.codegen.stream_k import split_steps
+from metasched.codegen.stream_k import StreamKScheduler, split_steps
 from metasched.codegen.tile_scheduler import Tile, tile_of_block
 from metasched.integers import ceil_div
 from metasched.kinds.matmul.spaces.async_copy.plan import Plan
@@ -22,14 +22,21 @@ from metasched.spaces.base import Program
 
 # Makes another warp of the plain one, for the warp's own part of the tile. It may read global memory.
 Adapter = Callable[[WarpMma, Ring, Tile], WarpMma]
+# What a block sums of a tile: its first step, its count of steps, and its place among the tile's blocks.
+_Piece = tuple[Expr, Expr, Part]
 
 
 def async_copy_program(plan: Plan, name: str, adapt: Adapter | None = None) -> Program:
     def body(thread: Thread) -> None:
-        with tile_of_block(
-            plan.order, (plan.tile_m, plan.tile_n), thread, thread.rows(plan.workload.m), bool(plan.exchange)
-        ) as tile:
-            _compute(plan, thread, tile, adapt)
+        shape, rows = (plan.tile_m, plan.tile_n), thread.rows(plan.workload.m)
+        if not plan.stream_k:
+            with tile_of_block(plan.order, shape, thread, rows, bool(plan.exchange)) as tile:
+                _compute(plan, thread, tile, adapt)
+            return
+        scheduler = StreamKScheduler(plan.tiling, thread, rows, plan.stream_k)
+        with scheduler.each() as work:
+            _compute(plan, thread, work.tile, adapt, (work.first_step, work.steps, scheduler.part(work)))
+            sync_block()  # the next piece's first loads overwrite the stages
 
     grid = Grid(
         plan.blocks,
@@ -43,7 +50,17 @@ def async_copy_program(plan: Plan, name: str, adapt: Adapter | None = None) -> P
     return Program(functions, "tirx", workspace_bytes=plan.workspace_bytes)
 
 
-def _compute(plan: Plan, thread: Thread, tile: Tile, adapt: Adapter | None) -> None:
+def _equal_piece(plan: Plan, thread: Thread) -> _Piece:
+    earlier, tiles = plan.global_split - 1, plan.order.count
+    part = Part(thread.block >= earlier * tiles, earlier, tiles)
+    if not earlier:
+        return 0, plan.steps, part
+    return *split_steps(plan.steps, plan.global_split, thread.block // tiles), part
+
+
+def _compute(
+    plan: Plan, thread: Thread, tile: Tile, adapt: Adapter | None, piece: _Piece | None = None
+) -> None:
     corner = (
         thread.warp // plan.warps_across * plan.warp_rows,
         thread.warp % plan.warps_across * plan.warp_columns,
@@ -58,36 +75,42 @@ def _compute(plan: Plan, thread: Thread, tile: Tile, adapt: Adapter | None) -> N
         "a": loader(plan.stage.buffers["a"], tile.row),
         "b": loader(plan.stage.buffers["b"], tile.column),
     }
-    first_step, steps = (
-        split_steps(plan.steps, plan.global_split, thread.block // plan.order.count)
-        if plan.exchange
-        else (0, plan.steps)
-    )
+    first_step, steps, part = piece or _equal_piece(plan, thread)
     ring = Ring(thread, plan.stage, plan.stages, steps, loaders, first_step)
     output = Output(epilogue_of(plan.workload), thread, False, plan.reach)
     if plan.tensor_cores:
-        _on_tensor_cores(plan, ring, corner, output, tile.moved(*corner), adapt)
+        _on_tensor_cores(plan, ring, corner, output, tile.moved(*corner), part, adapt)
     else:
-        _on_cuda_cores(plan, ring, corner, output, tile.moved(*corner))
+        _on_cuda_cores(plan, ring, corner, output, tile.moved(*corner), part)
 
 
-def _on_cuda_cores(plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile) -> None:
-    order = FmaOrder(plan.lanes_down, plan.unroll, bool(plan.by_column), bool(plan.serpentine))
+def _on_cuda_cores(
+    plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile, part: Part
+) -> None:
+    order = FmaOrder(plan.lanes_down, plan.unroll, bool(plan.by_column), bool(plan.serpentine), plan.sum_sets)
     warp = WarpFma(plan.stage, ring.thread.lane, corner, (plan.warp_rows, plan.warp_columns), order)
     await_previous_kernel(plan.pdl)
-    multiply_stages(ring, warp)
-    with _completed(plan, ring.thread, warp.sums):
+    (multiply_between_copies if plan.spread else multiply_stages)(ring, warp)
+    if plan.sum_sets == 2 or plan.stream_k:
+        warp.fold()
+    with _completed(plan, ring.thread, warp.sums, part):
         warp.store(output, mine)
 
 
 def _on_tensor_cores(
-    plan: Plan, ring: Ring, corner: tuple[Expr, Expr], output: Output, mine: Tile, adapt: Adapter | None
+    plan: Plan,
+    ring: Ring,
+    corner: tuple[Expr, Expr],
+    output: Output,
+    mine: Tile,
+    part: Part,
+    adapt: Adapter | None,
 ) -> None:
     warp = _warp_mma(plan, ring.thread.lane, corner)
     await_previous_kernel(plan.pdl)
     warp = adapt(warp, ring, mine) if adapt else warp
     (multiply_overlapped if plan.overlap else multiply_stages)(ring, warp)
-    with _completed(plan, ring.thread, warp.sums.values):
+    with _completed(plan, ring.thread, warp.sums.values, part):
         finished = warp.sums.finished(output, mine)
         if plan.staging:
             sync_block()  # the staging buffers lie over the stages
@@ -96,12 +119,10 @@ def _on_tensor_cores(
             store_directly(finished, output, mine)
 
 
-def _completed(plan: Plan, thread: Thread, sums: Expr) -> AbstractContextManager[None]:
+def _completed(plan: Plan, thread: Thread, sums: Expr, part: Part) -> AbstractContextManager[None]:
     """Where K is split, only the block that sums a tile's last steps stores it."""
     if not plan.exchange:
         return nullcontext()
-    earlier, tiles = plan.global_split - 1, plan.order.count
-    part = Part(thread.block >= earlier * tiles, earlier, tiles)
     return plan.exchange.completed(thread, thread.addresses[WORKSPACE], sums, part)
 
 

@@ -9,7 +9,8 @@ from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, TransposedTile
 from metasched.codegen.stores import staging_row_bytes
-from metasched.codegen.tile_scheduler import MAX_TILES, TileOrder
+from metasched.codegen.stream_k import most_parts
+from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div
 from metasched.spaces.occupancy import REGISTER_FILE, RESERVED_SHARED
 from metasched.target import Target
@@ -53,6 +54,9 @@ class Plan:
     transpose_on_load: int = 0  # multiply-add: the same without a copy
     block_copy: int = 0  # the copy kernel transposes blocks in registers
     global_split: int = 1  # blocks that each sum a part of K, and add up through the workspace
+    stream_k: int = 0  # multiply-add: the last so many waves, of which one is partial, are cut evenly along K
+    spread: int = 0  # multiply-add: a stage's copies are issued among the multiply-adds, and not before them
+    sum_sets: int = 1  # multiply-add: with 2, even and odd k are summed apart, and no input needs turning
 
     @property
     def threads(self) -> int:
@@ -88,12 +92,19 @@ class Plan:
 
     @property
     def blocks(self) -> int:
+        if self.stream_k:
+            return min(self.order.count * most_parts(self.steps), self.target.cores * self.blocks_per_sm)
         return self.order.count * self.global_split
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.order, self.tile_m, self.tile_n, self.steps, Cluster(), self.blocks, False)
 
     @property
     def exchange(self) -> Exchange | None:
         sums = (self.threads, self.sum_registers, self.workload.accumulator)
-        return Exchange(self.inputs.workspace_bytes, self.blocks, *sums) if self.global_split > 1 else None
+        cut = self.global_split > 1 or self.stream_k
+        return Exchange(self.inputs.workspace_bytes, self.blocks, *sums) if cut else None
 
     @property
     def workspace_bytes(self) -> int:
@@ -132,12 +143,14 @@ class Plan:
         a_part = (self.warp_rows + self.warp_columns) // 4 * (2 if self.workload.in_type.size == 8 else 1)
         return a_part * (1 + self.overlap) * (1 + self.long_k)
 
+    @property
+    def registers(self) -> int:
+        return self.sum_registers * self.sum_sets + self.fragment_registers
+
     def obstacle(self) -> str | None:
         """The first hardware rule that these decisions break."""
         resident = self.threads * self.blocks_per_sm
-        if self.sum_registers + self.fragment_registers + _WORKING_REGISTERS > min(
-            255, REGISTER_FILE // resident
-        ):
+        if self.registers + _WORKING_REGISTERS > min(255, REGISTER_FILE // resident):
             return "the sums do not fit in registers"
         # The system takes 1 KiB beside every block.
         taken = (self.shared_bytes + RESERVED_SHARED) * self.blocks_per_sm
@@ -149,8 +162,18 @@ class Plan:
             self.exchange and self.workload.accumulator.size != 4
         ):
             return "a split needs 32-bit sums, and a step and a lane for every part"
+        if self.tensor_cores and (self.stream_k or self.spread or self.sum_sets != 1):
+            return "stream-K, spread copies and a second set of sums are for multiply-adds"
+        if self.sum_sets not in (1, 1 + all(each.k_major for each in self.stage.buffers.values())):
+            return "a second set of sums is for two inputs that are read along K"
+        if self.spread and (self.unroll != self.tile_k or self.steps < self.stages):
+            return "spread copies need a stage that is unrolled whole, and memory for every stage"
+        if self.stream_k and self.global_split > 1:
+            return "K is cut in one way only"
+        if self.stream_k * self.blocks**2 * self.steps > MAX_TILES:
+            return "stream-K counts steps in 32 bits"
         if self.pdl and self.target.sm < 90:
             return "dependent launch needs sm_90"
-        if self.blocks > MAX_TILES:
+        if self.order.count * self.global_split > MAX_TILES:
             return "too many tiles"
         return None

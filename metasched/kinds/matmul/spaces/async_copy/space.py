@@ -10,6 +10,7 @@ from typing import ClassVar
 from metasched.codegen.emit import WARP
 from metasched.codegen.inputs import Directions
 from metasched.codegen.stores import staging_row_bytes
+from metasched.codegen.stream_k import MOST_PARTS, shared_tiles
 from metasched.codegen.tile_scheduler import group_choices
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.async_copy.kernel import async_copy_program
@@ -26,12 +27,22 @@ _GEOMETRY = ("warps_down", "warps_across", "warp_rows", "warp_columns", "blocks_
 _SPLITS = (2, 3, 4, 5, 6, 8, 12)
 _START_CYCLES, _LOAD_RATE = 1500, 40  # of a block; bytes a cycle into one multiprocessor
 _WASTE = 1.08  # a smaller loss to the last wave would not pay for adding up parts
+_STREAM_K_WASTE = 1.02  # it adds up fewer parts
 _REUSE = 256
 _LONGEST_LOOP = 2048  # multiply-adds; more take seconds to compile
 
 
 def _has_long_k(workload: Matmul, target: Target) -> bool:
     return workload.in_type.size == 8 and target.sm >= 90
+
+
+def _streamed(plan: Plan) -> Iterator[Plan]:
+    """Its stream-K form, where the last wave is partial and each block gets a few steps."""
+    streamed, tiles = replace(plan, stream_k=1), plan.order.count
+    wasteful = round_up(tiles, plan.target.cores) > _STREAM_K_WASTE * tiles
+    long_enough = plan.steps >= 8 and tiles * plan.steps >= 4 * streamed.blocks
+    if wasteful and long_enough and not order_is_fixed(plan.workload) and not streamed.obstacle():
+        yield streamed
 
 
 def _splits(plan: Plan) -> Iterator[Plan]:
@@ -67,11 +78,14 @@ class _AsyncCopySpace(Space):
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         estimates = [(plan, self._cycles(plan)) for plan in self._geometries(workload, target)]
+        uncut = [plan for plan, _ in estimates if not plan.exchange and not self.tensor_cores]
+        streamed = [(each, self._cycles(each)) for plan in uncut for each in _streamed(plan)]
         # The estimate is rough, so the best whole tiles stay however good the split ones look.
         whole = favour_fastest((each for each in estimates if not each[0].exchange), self.sketch_count, 10)
         chosen = {plan: weight / 2 for plan, weight in whole} | dict(
             favour_fastest(estimates, self.sketch_count, 10)
         )
+        chosen |= favour_fastest(streamed, self.sketch_count, 10)
         sketches = []
         for plan, weight in chosen.items():
             deepest = min(5, plan.steps + 1)
@@ -85,6 +99,8 @@ class _AsyncCopySpace(Space):
                 **self._own_choices(plan),
             }
             fixed = {name: getattr(plan, name) for name in _GEOMETRY}
+            if not self.tensor_cores:
+                fixed["stream_k"] = plan.stream_k
             copying = self._plan(workload, target, fixed | {"transpose": max(choices.get("transpose", [0]))})
             fixed["block_copy"] = int(copying.inputs.can_copy_in_blocks)
             sketches.append(Sketch(fixed, choices, weight))
@@ -120,10 +136,17 @@ class _AsyncCopySpace(Space):
         # Four schedulers need two warps each to cover latencies; other blocks cover a block's start and end.
         idle = max(1, 4 / (warps * resident)) * (1.1 if warps * resident < 8 else 1)
         summing = ceil_div(plan.steps, plan.global_split) * step * idle
-        adding_up = plan.global_split * (600 + rows * columns / 16) if plan.exchange else 0
+        parts, pieces = plan.global_split, 1
+        if plan.stream_k:
+            share, shared = plan.order.count / plan.blocks, shared_tiles(plan.order.count, plan.blocks, 1)
+            summing, pieces = summing * share, math.ceil(share) + 1
+            parts = 1 + min(ceil_div(plan.blocks, shared or plan.blocks), MOST_PARTS)
+        adding_up = parts * (600 + rows * columns / 16) if plan.exchange else 0
         copied = 2 * sum(source.stored.data_bytes for source, _ in plan.inputs.copies)
         copying = copied and 2 * _START_CYCLES + copied / _LOAD_RATE / plan.target.cores
-        return copying + tiles * (summing + (_START_CYCLES + rows * columns / 8) / resident) + adding_up
+        return (
+            copying + tiles * (summing + pieces * (_START_CYCLES + rows * columns / 8) / resident) + adding_up
+        )
 
     def _estimate(self, plan: Plan) -> float:
         """The logarithm of the time over the least that this space could take, plus what its share says."""
@@ -136,7 +159,8 @@ class _AsyncCopySpace(Space):
         if breaks_invariance(self.name, workload, target):
             return OTHER_ORDER
         plan = self._plan(workload, target, decisions)
-        if order_is_fixed(workload) and (plan.exchange or plan.long_k != _has_long_k(workload, target)):
+        reorders = plan.exchange or plan.sum_sets > 1 or plan.long_k != _has_long_k(workload, target)
+        if order_is_fixed(workload) and reorders:
             return OTHER_ORDER
         return plan.obstacle()
 
@@ -145,10 +169,10 @@ class _AsyncCopySpace(Space):
         tile, resident = (plan.tile_m, plan.tile_n), target.cores * plan.blocks_per_sm
         return tiling_features(workload, target, tile, plan.blocks, resident) | {
             "estimate": self._estimate(plan),
-            "family": plan.global_split > 1,
-            "steps": plan.steps / plan.global_split,
+            "family": (plan.global_split > 1) + 2 * plan.stream_k,
+            "steps": plan.steps * plan.order.count / plan.blocks,
             "bytes_in_flight": (plan.stages - 1) * plan.stage_bytes,
-            "registers": plan.sum_registers + plan.fragment_registers,
+            "registers": plan.registers,
             "warps_a_core": plan.threads // WARP * plan.blocks_per_sm,
         }
 
@@ -192,7 +216,9 @@ class AsyncFma(_AsyncCopySpace):
     tensor_cores = False
     warp_tiles = ((16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64), (32, 128), (128, 32))
     sketch_count = 24
-    defaults: ClassVar[Decisions] = {"transpose_on_load": 0, "block_copy": 0, "global_split": 1}
+    defaults: ClassVar[Decisions] = dict.fromkeys(
+        ("transpose_on_load", "block_copy", "stream_k", "spread"), 0
+    ) | {"global_split": 1, "sum_sets": 1}
 
     def share(self, workload: Matmul, target: Target) -> float:
         """It takes the 32-bit inputs that tensor cores are not allowed to round."""
@@ -223,7 +249,7 @@ class AsyncFma(_AsyncCopySpace):
             if max(workload.m, workload.n) >= _REUSE:
                 copies[SMALLER_INPUT] = 1.0
         unrolls = {4: 0.2, 8: 0.5, 16: 1.0, 32: 1.0}
-        return {
+        choices = {
             "lanes_down": dict(lanes),
             "unroll": {k: weight for k, weight in unrolls.items() if k * plan.sum_registers <= _LONGEST_LOOP},
             "by_column": {0: 1.0, 1: 0.3},
@@ -231,3 +257,8 @@ class AsyncFma(_AsyncCopySpace):
             "transpose": copies,
             "transpose_on_load": on_load,
         }
+        if plan.tile_k in choices["unroll"] and plan.steps >= 4:
+            choices["spread"] = {0: 0.5, 1: 1.0}
+        if not order_is_fixed(workload) and not replace(plan, sum_sets=2).obstacle():
+            choices["sum_sets"] = evenly((1, 2))
+        return choices
