@@ -54,6 +54,7 @@ WORKLOADS = {
         Matmul(130, 72, 200, dtype="f16", epilogue="mul", min_m=3),
         Matmul(130, 72, 200, dtype="fp8"),
         Matmul(65, 67, 69, dtype="f64", layout="tt"),
+        Matmul(260, 1064, 300, dtype="f64"),
     ],
     "fma": [
         Matmul(260, 264, 100, layout="nt"),

@@ -28,11 +28,9 @@ from metasched.integers import round_up
 from metasched.workload import DType
 
 # A workspace arrives with any content, so a flag is raised by writing 64 bits that nothing else writes, and
-# its reader lowers it again. Both halves are signalling NaNs, which no sum of floats can be.
+# its reader lowers it again. Both halves are signalling NaNs, which no float32 sum can be.
 _RAISED = 0x7FA5C3E1_7F96B4D2
 _FLAG_BYTES = 8
-_SUM_BYTES = 4
-_SUMS_A_VECTOR = VECTOR_BYTES // _SUM_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,15 @@ class Exchange:
     blocks: int
     threads: int  # a block's first so many hold sums
     sums: int  # of each thread
-    dtype: DType  # of 32 bits
+    dtype: DType  # of 32 or 64 bits
+
+    @property
+    def _per_vector(self) -> int:
+        return VECTOR_BYTES // self.dtype.size
 
     @property
     def _tile_bytes(self) -> int:
-        return self.threads * self.sums * _SUM_BYTES
+        return self.threads * self.sums * self.dtype.size
 
     @property
     def byte_count(self) -> int:
@@ -84,8 +86,8 @@ class Exchange:
         """A loop over this thread's vectors in a block's tile: each one's address, and its registers."""
         tile = global_address(memory, block, self._tile_bytes)
         start = variable("partial", global_address(tile, thread.index, VECTOR_BYTES))
-        with unrolled("vector", self.sums // _SUMS_A_VECTOR) as vector:
-            places = [sums[vector * _SUMS_A_VECTOR + index] for index in range(_SUMS_A_VECTOR)]
+        with unrolled("vector", self.sums // self._per_vector) as vector:
+            places = [sums[vector * self._per_vector + index] for index in range(self._per_vector)]
             yield global_address(start, vector, self.threads * VECTOR_BYTES), places
 
     def _publish(self, thread: Thread, memory: Expr, sums: Expr) -> None:
@@ -113,6 +115,6 @@ class Exchange:
                 at,
                 places,
             ):
-                theirs = unpack(load_words("global.cg", at, VECTOR_BYTES), self.dtype, _SUMS_A_VECTOR)
+                theirs = unpack(load_words("global.cg", at, VECTOR_BYTES), self.dtype, self._per_vector)
                 for place, other in zip(places, theirs, strict=True):
                     assign(place, cast(place, self.dtype.name) + other)

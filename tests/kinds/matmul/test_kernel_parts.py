@@ -86,6 +86,12 @@ CASES = {
         Matmul(100, 150, 333, layout="nt", epilogue="bias"),
         {"transpose_on_load": 0, "sum_sets": 2, "global_split": 2},
     ),
+    "streamed float64": (
+        "mma",
+        Matmul(900, 1000, 250, dtype="f64", layout="nt", epilogue="bias", min_m=1),
+        {"stream_k": 1, "overlap": 1, "staging": 1},
+    ),
+    "split float64": ("mma", Matmul(70, 90, 333, dtype="f64", accumulate=True), {"global_split": 3}),
     "split mma": (
         "mma",
         half(17, 300, 1000, accumulate=True),
@@ -240,6 +246,7 @@ def test_it_is_right_and_repeats_exactly(case, gpu, runner):
         "copied in blocks",
         "streamed integers",
         "streamed range",
+        "streamed float64",
         "fewer copies than bursts",
     ],
 )

@@ -54,7 +54,7 @@ class Plan:
     transpose_on_load: int = 0  # multiply-add: the same without a copy
     block_copy: int = 0  # the copy kernel transposes blocks in registers
     global_split: int = 1  # blocks that each sum a part of K, and add up through the workspace
-    stream_k: int = 0  # multiply-add: the last so many waves, of which one is partial, are cut evenly along K
+    stream_k: int = 0  # the last so many waves, of which one is partial, are cut evenly along K
     spread: int = 0  # multiply-add: a stage's copies are issued among the multiply-adds, and not before them
     sum_sets: int = 1  # multiply-add: with 2, even and odd k are summed apart, and no input needs turning
 
@@ -102,7 +102,7 @@ class Plan:
 
     @property
     def exchange(self) -> Exchange | None:
-        sums = (self.threads, self.sum_registers, self.workload.accumulator)
+        sums = (self.threads, self.warp_rows * self.warp_columns // WARP, self.workload.accumulator)
         cut = self.global_split > 1 or self.stream_k
         return Exchange(self.inputs.workspace_bytes, self.blocks, *sums) if cut else None
 
@@ -144,6 +144,11 @@ class Plan:
         return a_part * (1 + self.overlap) * (1 + self.long_k)
 
     @property
+    def can_stream(self) -> bool:
+        """Only where a step is slow does adding up the parts cost little beside it."""
+        return not self.tensor_cores or self.workload.in_type.size == 8
+
+    @property
     def registers(self) -> int:
         return self.sum_registers * self.sum_sets + self.fragment_registers
 
@@ -158,12 +163,12 @@ class Plan:
             return "the stages do not fit in shared memory"
         if self.transpose and self.transpose_on_load:
             return "the copies leave nothing to transpose"
-        if self.global_split > min(self.steps, WARP) or (
-            self.exchange and self.workload.accumulator.size != 4
-        ):
-            return "a split needs 32-bit sums, and a step and a lane for every part"
-        if self.tensor_cores and (self.stream_k or self.spread or self.sum_sets != 1):
-            return "stream-K, spread copies and a second set of sums are for multiply-adds"
+        if self.global_split > min(self.steps, WARP):
+            return "a split needs a step and a lane for every part"
+        if self.tensor_cores and (self.spread or self.sum_sets != 1):
+            return "spread copies and a second set of sums are for multiply-adds"
+        if self.stream_k and not self.can_stream:
+            return "stream-K is for multiply-adds and float64"
         if self.sum_sets not in (1, 1 + all(each.k_major for each in self.stage.buffers.values())):
             return "a second set of sums is for two inputs that are read along K"
         if self.spread and (self.unroll != self.tile_k or self.steps < self.stages):

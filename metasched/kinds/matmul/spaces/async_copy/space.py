@@ -78,7 +78,7 @@ class _AsyncCopySpace(Space):
 
     def sketches(self, workload: Matmul, target: Target) -> list[Sketch]:
         estimates = [(plan, self._cycles(plan)) for plan in self._geometries(workload, target)]
-        uncut = [plan for plan, _ in estimates if not plan.exchange and not self.tensor_cores]
+        uncut = [plan for plan, _ in estimates if not plan.exchange and plan.can_stream]
         streamed = [(each, self._cycles(each)) for plan in uncut for each in _streamed(plan)]
         # The estimate is rough, so the best whole tiles stay however good the split ones look.
         whole = favour_fastest((each for each in estimates if not each[0].exchange), self.sketch_count, 10)
@@ -99,7 +99,7 @@ class _AsyncCopySpace(Space):
                 **self._own_choices(plan),
             }
             fixed = {name: getattr(plan, name) for name in _GEOMETRY}
-            if not self.tensor_cores:
+            if plan.can_stream:
                 fixed["stream_k"] = plan.stream_k
             copying = self._plan(workload, target, fixed | {"transpose": max(choices.get("transpose", [0]))})
             fixed["block_copy"] = int(copying.inputs.can_copy_in_blocks)
@@ -141,7 +141,9 @@ class _AsyncCopySpace(Space):
             share, shared = plan.order.count / plan.blocks, shared_tiles(plan.order.count, plan.blocks, 1)
             summing, pieces = summing * share, math.ceil(share) + 1
             parts = 1 + min(ceil_div(plan.blocks, shared or plan.blocks), MOST_PARTS)
-        adding_up = parts * (600 + rows * columns / 16) if plan.exchange else 0
+        adding_up = (
+            parts * (600 + rows * columns * plan.workload.accumulator.size / 64) if plan.exchange else 0
+        )
         copied = 2 * sum(source.stored.data_bytes for source, _ in plan.inputs.copies)
         copying = copied and 2 * _START_CYCLES + copied / _LOAD_RATE / plan.target.cores
         return (
@@ -182,7 +184,7 @@ class _AsyncCopySpace(Space):
 
 class AsyncMma(_AsyncCopySpace):
     name = "mma"
-    defaults: ClassVar[Decisions] = {"block_copy": 0, "global_split": 1}
+    defaults: ClassVar[Decisions] = {"block_copy": 0, "global_split": 1, "stream_k": 0}
     fuses = ("norm",)
     tensor_cores = True
     warp_tiles = ((16, 16), (16, 32), (32, 16), (16, 64), (32, 32), (32, 64), (64, 32), (64, 64))
