@@ -88,7 +88,7 @@ CASES = {
     ),
     "streamed float64": (
         "mma",
-        Matmul(900, 1000, 250, dtype="f64", layout="nt", epilogue="bias", min_m=1),
+        Matmul(900, 1000, 250, dtype="f64", out_dtype="f32", layout="nt", epilogue="bias", min_m=1),
         {"stream_k": 1, "overlap": 1, "staging": 1},
     ),
     "split float64": ("mma", Matmul(70, 90, 333, dtype="f64", accumulate=True), {"global_split": 3}),
@@ -274,6 +274,11 @@ def test_bursts_issue_every_copy_once(copies):
 def test_multiply_adds_refuse_decisions_that_do_not_go_together(decisions, reason):
     workload, target = Matmul(64, 64, 128, layout="nt"), generic_gpu("sm_90a")
     assert reason in SPACES["fma"].reject(workload, target, USUAL["fma"] | decisions)
+
+
+def test_an_output_too_wide_to_stage_is_refused():
+    workload, target = Matmul(64, 64, 128, dtype="f64"), generic_gpu("sm_90a")
+    assert "cannot be staged" in SPACES["mma"].reject(workload, target, WARPS | {"staging": 1})
 
 
 @pytest.mark.parametrize("decisions", [{"stream_k": 1}, {"sum_sets": 2, "transpose_on_load": 0}], ids=str)

@@ -161,6 +161,8 @@ class Plan:
         taken = (self.shared_bytes + RESERVED_SHARED) * self.blocks_per_sm
         if taken > self.target.shared_bytes + RESERVED_SHARED:
             return "the stages do not fit in shared memory"
+        if self.staging and not staging_row_bytes(self.workload.out_type, self.warp_columns):
+            return "this output cannot be staged"
         if self.transpose and self.transpose_on_load:
             return "the copies leave nothing to transpose"
         if self.global_split > min(self.steps, WARP):
