@@ -19,6 +19,8 @@ from metasched.target import Target
 # in a graph, some launches take 0.3 us more, and a fast contender must not pay that alone.
 _FEWEST_LAUNCHES, _MOST_LAUNCHES = 2, 32
 _LONGEST_IN_SAMPLES = 16
+# These must outlast the host's call of the library, which after a pause can take 0.4 ms.
+_COLD_FLUSHES = 16
 
 # Like `x.add_(1)` on 4,096 floats in PyTorch. It knows nothing of dependent launch, so nothing overlaps it.
 _SPACER = """extern "C" __global__ void spacer(float4* values) {
@@ -131,7 +133,7 @@ class GpuTimer:
 
     def cold_sample(self) -> float:
         def flush_at_length() -> None:
-            for _ in range(4):
+            for _ in range(_COLD_FLUSHES):
                 self._clock.flush()
 
         return self._clock.elapsed(flush_at_length, self._first)
