@@ -19,7 +19,8 @@ def norms_lose(monkeypatch):
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
-    with torch.no_grad():
+    # Inductor pads a product if a timing of its own says so, which on a busy GPU changes graphs at random.
+    with torch.no_grad(), config.patch(shape_padding=False):
         yield
     torch.compiler.reset()
 
