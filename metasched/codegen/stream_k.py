@@ -14,7 +14,7 @@ from metasched.codegen.emit import (
     variable,
 )
 from metasched.codegen.exchange import Part
-from metasched.codegen.tile_scheduler import PersistentScheduler, Tiling, Work
+from metasched.codegen.tile_scheduler import MAX_TILES, PersistentScheduler, Tiling, Work
 
 # One cluster adds up all the parts of a tile, so more of them cost more than they save.
 MOST_PARTS = 6
@@ -27,6 +27,11 @@ def shared_tiles(tiles: int, clusters: int, waves: int) -> int:
 
 def most_parts(steps: int) -> int:
     return max(1, min(steps // 2, MOST_PARTS))
+
+
+def overflows(waves: int, clusters: int, steps: int) -> bool:
+    """The scheduler multiplies a cluster's number by the steps of all shared tiles, in 32 bits."""
+    return waves * clusters**2 * steps > MAX_TILES
 
 
 class StreamKScheduler(PersistentScheduler):

@@ -91,6 +91,7 @@ def _on_cuda_cores(
     warp = WarpFma(plan.stage, ring.thread.lane, corner, (plan.warp_rows, plan.warp_columns), order)
     await_previous_kernel(plan.pdl)
     (multiply_between_copies if plan.spread else multiply_stages)(ring, warp)
+    # It would suit `global_split` too, but stored kernels must keep their source.
     if plan.sum_sets == 2 or plan.stream_k:
         warp.fold()
     with _completed(plan, ring.thread, warp.sums, part):

@@ -9,7 +9,7 @@ from metasched.codegen.fragments import FRAGMENT_ROWS
 from metasched.codegen.inputs import Input, Inputs
 from metasched.codegen.shared_tile import ROW_BYTES, SharedTile, Stage, TransposedTile
 from metasched.codegen.stores import staging_row_bytes
-from metasched.codegen.stream_k import most_parts
+from metasched.codegen.stream_k import most_parts, overflows
 from metasched.codegen.tile_scheduler import MAX_TILES, Cluster, TileOrder, Tiling
 from metasched.integers import ceil_div
 from metasched.spaces.occupancy import REGISTER_FILE, RESERVED_SHARED
@@ -177,7 +177,7 @@ class Plan:
             return "spread copies need a stage that is unrolled whole, and memory for every stage"
         if self.stream_k and self.global_split > 1:
             return "K is cut in one way only"
-        if self.stream_k * self.blocks**2 * self.steps > MAX_TILES:
+        if overflows(self.stream_k, self.blocks, self.steps):
             return "stream-K counts steps in 32 bits"
         if self.pdl and self.target.sm < 90:
             return "dependent launch needs sm_90"

@@ -36,20 +36,24 @@ def _has_long_k(workload: Matmul, target: Target) -> bool:
     return workload.in_type.size == 8 and target.sm >= 90
 
 
+def _worth_cutting(plan: Plan, waste: float) -> bool:
+    """Whether K may be cut, and the last wave of tiles leaves so many multiprocessors idle."""
+    tiles = plan.order.count
+    return round_up(tiles, plan.target.cores) > waste * tiles and not order_is_fixed(plan.workload)
+
+
 def _streamed(plan: Plan) -> Iterator[Plan]:
-    """Its stream-K form, where the last wave is partial and each block gets a few steps."""
-    streamed, tiles = replace(plan, stream_k=1), plan.order.count
-    wasteful = round_up(tiles, plan.target.cores) > _STREAM_K_WASTE * tiles
-    long_enough = plan.steps >= 8 and tiles * plan.steps >= 4 * streamed.blocks
-    if wasteful and long_enough and not order_is_fixed(plan.workload) and not streamed.obstacle():
+    """Its stream-K form, if each block gets a few steps."""
+    streamed = replace(plan, stream_k=1)
+    long_enough = plan.steps >= 8 and plan.order.count * plan.steps >= 4 * streamed.blocks
+    if long_enough and _worth_cutting(plan, _STREAM_K_WASTE) and not streamed.obstacle():
         yield streamed
 
 
 def _splits(plan: Plan) -> Iterator[Plan]:
-    """Where the last wave of tiles leaves multiprocessors idle, forms in which each part has a few steps."""
+    """Its forms with equal parts, each of which has a few steps."""
     tiles, cores = plan.order.count, plan.target.cores
-    wasteful = round_up(tiles, cores) > _WASTE * tiles
-    if wasteful and plan.workload.accumulator.size == 4 and not order_is_fixed(plan.workload):
+    if plan.workload.accumulator.size == 4 and _worth_cutting(plan, _WASTE):
         most = min(plan.steps // 4, 2 * cores * plan.blocks_per_sm // tiles)
         yield from (replace(plan, global_split=parts) for parts in _SPLITS if parts <= most)
 

@@ -15,6 +15,7 @@ from metasched.codegen.hopper.pipeline import (
 from metasched.codegen.hopper.split_k import pushed_bytes
 from metasched.codegen.shared_tile import ROW_BYTES
 from metasched.codegen.stores import plain_staging_columns, staging_row_bytes, transposed_staging_columns
+from metasched.codegen.stream_k import overflows
 from metasched.codegen.tile_scheduler import MAX_TILES
 from metasched.integers import ceil_div, round_up
 from metasched.kinds.matmul.spaces.hopper.decisions import Decided
@@ -174,7 +175,7 @@ class Plan(Decided):
             return "K is cut in one way only, and into pieces of unequal length"
         if self.global_split > min(self.steps, WARP):
             return "a split needs a step and a lane for every part"
-        if self.stream_k and self.stream_k * self.resident_clusters**2 * self.steps > MAX_TILES:
+        if overflows(self.stream_k, self.resident_clusters, self.steps):
             return "stream-K counts steps in 32 bits"
         if self.trim and (self.swap or not self.inputs.a.k_major or self.cluster_rows > 1):
             return "only rows of A that run along K can be left out"
